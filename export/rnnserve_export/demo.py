@@ -5,7 +5,7 @@ from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
 
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 
 # Every use of the demo asks for its key, so the exporter is imported only to export.
 _EXPORTER = Path(__file__).parent

@@ -5,12 +5,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from rnnserve.api.errors import printable
 from rnnserve.bundle.manifest import Decoding, Tokenizer
 from rnnserve.bundle.reader import Bundle
-from rnnserve.printable import printable
 from rnnserve_export.imported import Imported
-from rnnserve_models.arrays import spec_arrays
-from rnnserve_models.spec import Cell
+from rnnserve_models.spec import Cell, spec_arrays
 
 Row = tuple[str, str]
 

@@ -8,18 +8,17 @@ from tempfile import TemporaryDirectory
 
 from msgspec.structs import replace
 
+from rnnserve.api.errors import CheckpointError
 from rnnserve.bundle.manifest import FORMAT_VERSION, Capacity, Manifest, Model, Precision
 from rnnserve.bundle.reader import Bundle, open_bundle
 from rnnserve.bundle.writer import seal, staged_bundle
-from rnnserve.errors import CheckpointError
-from rnnserve.text.codec import save_side
+from rnnserve.tokenizers.codec import save_side
 from rnnserve_export.description import size_of
 from rnnserve_export.graphs.step import state_sizes
 from rnnserve_export.graphs.write import write_graphs
 from rnnserve_export.imported import Imported
 from rnnserve_export.probing import compare_paths, make_probes, measure_int8
-from rnnserve_models.arrays import spec_arrays
-from rnnserve_models.spec import ModelSpec
+from rnnserve_models.spec import ModelSpec, spec_arrays
 from rnnserve_models.validation import SpecError, validate_spec
 
 

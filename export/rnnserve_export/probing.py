@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rnnserve.api.errors import EngineError
 from rnnserve.backends.contract import CPU_TOLERANCE, FIRST_STEP, Arrival, Backend, Rows
-from rnnserve.backends.cpu import open_cpu
+from rnnserve.backends.native.executor import open_cpu
+from rnnserve.backends.probes import check_probes, force, largest_difference
 from rnnserve.bundle.manifest import Manifest, Probe
 from rnnserve.bundle.reader import Bundle
-from rnnserve.errors import EngineError
-from rnnserve.probes import check_probes, force, largest_difference
 from rnnserve_export.description import size_of
 from rnnserve_models.spec import ModelSpec
 

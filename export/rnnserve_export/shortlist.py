@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from tqdm import tqdm
 
-from rnnserve.backends.native.shortlist import Shortlist, write_shortlist
+from rnnserve.api.errors import InputError
+from rnnserve.api.options import Options
 from rnnserve.bundle.manifest import SHORTLIST
 from rnnserve.bundle.reader import Bundle
+from rnnserve.bundle.weights import Shortlist, write_shortlist
 from rnnserve.engine.engine import Engine
-from rnnserve.engine.sentence import Path, Sentence
-from rnnserve.errors import InputError
-from rnnserve.options import Options
-from rnnserve.text.codec import load_codec
+from rnnserve.engine.search import DecodedHypothesis, Sentence
+from rnnserve.tokenizers.codec import load_codec
 
 COMMON_TOKENS = 1024  # one product for the whole batch, so cheaper than longer lists
 TARGETS_PER_TOKEN = 40
@@ -65,7 +65,7 @@ def add_shortlist(bundle: Bundle, corpus: Iterable[str]) -> str:
 
 def _translations(
     bundle: Bundle, corpus: Iterable[str]
-) -> Iterator[tuple[Sequence[int], list[Path]]]:
+) -> Iterator[tuple[Sequence[int], list[DecodedHypothesis]]]:
     codec = load_codec(bundle, "source")
     engine = Engine(bundle, backend="cpu")
     beam = min(5, engine.limits.max_beam)
@@ -75,6 +75,6 @@ def _translations(
     try:
         while chunk := list(itertools.islice(usable, _CHUNK)):
             results = engine.submit([Sentence(source, options) for source in chunk]).result()
-            yield from zip(chunk, (decoded.paths for decoded in results), strict=True)
+            yield from zip(chunk, (decoded.hypotheses for decoded in results), strict=True)
     finally:
         engine.close()

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rnnserve.errors import InputError
-from rnnserve.limits import Limits
-from rnnserve.options import Options
-from rnnserve.text.codec import load_codec
-from rnnserve.text.lines import read_lines
-from rnnserve.translator import Translator
+from rnnserve.api.errors import InputError
+from rnnserve.api.limits import Limits
+from rnnserve.api.options import Options
+from rnnserve.api.text_files import read_lines
+from rnnserve.tokenizers.codec import load_codec
+from rnnserve.translate.translator import Translator
 
 _BATCH = 64
 _BUNDLES_OWN = Limits(max_source_tokens=1 << 16, max_output_tokens=1 << 16, max_beam=256)

@@ -1,4 +1,4 @@
-"""The models that `rnnserve train` makes: sizes and wiring, and fresh weights for them."""
+"""The models that `rnnserve train` makes: sizes, wiring, fresh weights and the schedule."""
 
 from dataclasses import dataclass
 
@@ -120,3 +120,13 @@ class _Weights:
             self.linear(values, a.attention_size),
             self.uniform((3 / a.attention_size) ** 0.5, a.attention_size),
         )
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: int = 4
+    batch_tokens: int = 1200
+    learning_rate: float = 0.003
+    dropout: float = 0.1
+    validate_every: int = 500
+    seed: int = 1

@@ -10,8 +10,7 @@ from safetensors import safe_open
 from safetensors.numpy import save
 
 from rnnserve_models.architecture import Architecture, initialise
-from rnnserve_models.arrays import named_arrays
-from rnnserve_models.spec import ModelSpec
+from rnnserve_models.spec import ModelSpec, named_arrays
 
 METADATA_KEY = "rnnserve.architecture"
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rnnserve_models.arrays import spec_arrays
 from rnnserve_models.spec import (
     Activation,
     Array,
@@ -17,6 +16,7 @@ from rnnserve_models.spec import (
     Linear,
     ModelSpec,
     Readout,
+    spec_arrays,
 )
 
 CellState = tuple[Tensor, Tensor]  # h and c, each [B, size]; a GRU leaves c alone

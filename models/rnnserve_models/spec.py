@@ -5,6 +5,8 @@ scale, a normalised `v`, a score's scale) is folded into it by the importer. Par
 same object, such as tied embeddings, are stored once.
 """
 
+import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -182,3 +184,26 @@ class ModelSpec:
             "context": self.value_size,
             "embedding": int(self.target_embedding.shape[1]),
         }[feature]
+
+
+def named_arrays(spec: ModelSpec) -> dict[str, Array]:
+    """Each distinct array under its first path, such as `encoder.0.forward.input.weight`."""
+    first: dict[int, tuple[str, Array]] = {}
+    for name, array in _walk("", spec):
+        first.setdefault(id(array), (name, array))
+    return dict(first.values())
+
+
+def spec_arrays(spec: ModelSpec) -> list[Array]:
+    return list(named_arrays(spec).values())
+
+
+def _walk(path: str, part: object) -> Iterator[tuple[str, Array]]:
+    if isinstance(part, np.ndarray):
+        yield path.removeprefix("."), part
+    elif dataclasses.is_dataclass(part):
+        for each in dataclasses.fields(part):
+            yield from _walk(f"{path}.{each.name}", getattr(part, each.name))
+    elif isinstance(part, tuple):
+        for index, item in enumerate(part):
+            yield from _walk(f"{path}.{index}", item)

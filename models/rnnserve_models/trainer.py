@@ -13,11 +13,10 @@ from sentencepiece import SentencePieceProcessor
 from torch.nn import functional
 from tqdm import tqdm
 
-from rnnserve_models.architecture import Architecture, initialise
+from rnnserve_models.architecture import Architecture, Schedule, initialise
 from rnnserve_models.checkpoint import BOS, EOS, Checkpoint, read_checkpoint, write_checkpoint
 from rnnserve_models.corpus import IGNORED, Batch, Pair, learn_pieces, make_batch, plan_epoch
 from rnnserve_models.reference import Reference
-from rnnserve_models.schedule import Schedule
 from rnnserve_models.validation import validate_spec
 
 BEST = "model.safetensors"

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from rnnserve_models.arrays import named_arrays
-from rnnserve_models.spec import GATES, Bridge, Cell, Linear, ModelSpec, Readout
+from rnnserve_models.spec import GATES, Bridge, Cell, Linear, ModelSpec, Readout, named_arrays
 
 
 class SpecError(ValueError):

@@ -43,5 +43,5 @@ else()
   add_instruction_set(generic)
 endif()
 
-install(TARGETS _kernels LIBRARY DESTINATION rnnserve)
+install(TARGETS _kernels LIBRARY DESTINATION rnnserve/compiled)
 install(FILES ../../protos/rnnserve/v1/translator.proto DESTINATION rnnserve/v1)

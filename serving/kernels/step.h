@@ -4,20 +4,38 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 namespace rnnserve {
 
 constexpr int32_t kFirstStep = -1, kNoToken = -1;
 
-// Any pointer from `forced` on may be null.
+// A column from `forced` on is empty if no row uses it.
 struct Rows {
-  int count, top_k;
-  bool attention;
-  const int32_t *slots, *parents, *tokens, *forced, *penalty_offsets, *penalty_tokens;
-  const float *penalty_factors, *temperatures;
-  const uint64_t* seeds;
-  const double* totals;
-  const int32_t* closers;
+  int top_k = 1;
+  bool attention = false;
+  std::vector<int32_t> slots, parents, tokens, forced, penalty_offsets, penalty_tokens, stop_tokens;
+  std::vector<float> penalty_factors, temperatures;
+  std::vector<uint64_t> seeds;
+  std::vector<double> totals;
+
+  int count() const { return int(slots.size()); }
+
+  // Calls `visit` with each column and its name in Python's `Rows`.
+  template <typename Visit>
+  void each_column(Visit visit) {
+    visit("slots", slots);
+    visit("parents", parents);
+    visit("tokens", tokens);
+    visit("forced", forced);
+    visit("penalty_offsets", penalty_offsets);
+    visit("penalty_tokens", penalty_tokens);
+    visit("penalty_factors", penalty_factors);
+    visit("temperatures", temperatures);
+    visit("seeds", seeds);
+    visit("totals", totals);
+    visit("stop_tokens", stop_tokens);
+  }
 };
 
 struct Candidates {

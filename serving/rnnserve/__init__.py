@@ -4,9 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rnnserve.attention import additive_attention
-    from rnnserve.client import AsyncClient, Client
-    from rnnserve.errors import (
+    from rnnserve.api.errors import (
         BundleError,
         CheckpointError,
         DeadlineError,
@@ -16,10 +14,12 @@ if TYPE_CHECKING:
         RnnserveError,
         UnavailableError,
     )
-    from rnnserve.limits import Limits
-    from rnnserve.options import Options
-    from rnnserve.results import Alignment, AttentionMap, Hypothesis, Score, Translation
-    from rnnserve.translator import Translator
+    from rnnserve.api.limits import Limits
+    from rnnserve.api.options import Options
+    from rnnserve.api.results import Alignment, AttentionMap, Hypothesis, Score, Translation
+    from rnnserve.attention import additive_attention
+    from rnnserve.client import AsyncClient, Client
+    from rnnserve.translate.translator import Translator
 
 __all__ = [
     "Alignment",
@@ -48,9 +48,9 @@ _HOMES = {
     "additive_attention": "attention",
     "AsyncClient": "client",
     "Client": "client",
-    "Limits": "limits",
-    "Options": "options",
-    "Translator": "translator",
+    "Limits": "api.limits",
+    "Options": "api.options",
+    "Translator": "translate.translator",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
@@ -58,7 +58,7 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'rnnserve' has no attribute {name!r}")
-        home = _HOMES.get(name, "errors" if name.endswith("Error") else "results")
+        home = _HOMES.get(name, "api.errors" if name.endswith("Error") else "api.results")
         globals()[name] = getattr(importlib.import_module(f"rnnserve.{home}"), name)
         return globals()[name]
 

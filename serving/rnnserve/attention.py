@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnserve.errors import InputError
+from rnnserve.api.errors import InputError
 
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 
@@ -24,7 +24,7 @@ def additive_attention(
         from rnnserve.backends.gpu import arrays
 
         return arrays.additive_attention(query, keys, values, v, mask)
-    from rnnserve import _kernels
+    from rnnserve.compiled import _kernels
 
     query = _floats("query", query)
     keys, values, v = _floats("keys", keys), _floats("values", values), _floats("v", v)

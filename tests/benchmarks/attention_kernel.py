@@ -6,7 +6,7 @@ import timeit
 
 import numpy as np
 
-from rnnserve import _kernels
+from rnnserve.compiled import _kernels
 from tests.benchmarks.broadcast_form import function_body, plain_broadcast
 from tests.benchmarks.server_rig import print_table
 from tests.kernels.test_attention import arrays, reference

@@ -3,10 +3,10 @@
 from pathlib import Path
 from xml.etree.ElementTree import tostring
 
-from rnnserve.loadtest.output.plots import latency_against_throughput
-from rnnserve.loadtest.output.wording import cell
+from rnnserve.loadtest.charts import latency_against_throughput
+from rnnserve.loadtest.inputs import read_texts
 from rnnserve.loadtest.shapes import Rate, Step
-from rnnserve.loadtest.texts import read_texts
+from rnnserve.loadtest.wording import cell
 from tests.benchmarks import server_rig as rig
 
 SHARES_OF_CAPACITY = (0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9, 1.0)

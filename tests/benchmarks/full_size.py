@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rnnserve.backends.native.shortlist import Shortlist, write_shortlist
 from rnnserve.bundle.manifest import SHORTLIST
+from rnnserve.bundle.weights import Shortlist, write_shortlist
 from rnnserve.bundle.writer import seal
 from rnnserve_export.shortlist import COMMON_TOKENS, TARGETS_PER_TOKEN
 from rnnserve_models.architecture import Architecture, initialise

@@ -6,8 +6,8 @@ from statistics import median
 import psutil
 
 from rnnserve import Translator
+from rnnserve.loadtest.inputs import read_texts
 from rnnserve.loadtest.shapes import Step
-from rnnserve.loadtest.texts import read_texts
 from tests.benchmarks import server_rig as rig
 
 

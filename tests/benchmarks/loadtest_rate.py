@@ -7,9 +7,9 @@ import grpc
 import uvloop
 
 from rnnserve.loadtest.grpc_target import GrpcTarget
-from rnnserve.loadtest.output.wording import cell
+from rnnserve.loadtest.inputs import sample_texts
 from rnnserve.loadtest.shapes import Rate, Step
-from rnnserve.loadtest.texts import sample_texts
+from rnnserve.loadtest.wording import cell
 from rnnserve.v1 import translator_pb2 as pb
 from tests.benchmarks import server_rig as rig
 

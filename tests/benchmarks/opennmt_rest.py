@@ -9,7 +9,7 @@ from pathlib import Path
 
 import aiohttp
 
-from rnnserve.errors import UnavailableError
+from rnnserve.api.errors import UnavailableError
 from rnnserve.loadtest.calls import OK, Content, Reply
 from tests.benchmarks import server_rig as rig
 

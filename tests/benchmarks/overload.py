@@ -1,8 +1,8 @@
 """A server at three times its capacity: its goodput, how fast it refuses, and its memory."""
 
-from rnnserve.loadtest.output.wording import cell
+from rnnserve.loadtest.inputs import read_texts
 from rnnserve.loadtest.shapes import Rate, Step
-from rnnserve.loadtest.texts import read_texts
+from rnnserve.loadtest.wording import cell
 from tests.benchmarks import server_rig as rig
 from tests.serving.live_server import running_server
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from rnnserve.loadtest.inputs import read_texts
 from rnnserve.loadtest.objectives import parse_objectives
-from rnnserve.loadtest.output.wording import cell
 from rnnserve.loadtest.plan import Exploration
 from rnnserve.loadtest.shapes import Rate, Step
-from rnnserve.loadtest.texts import read_texts
+from rnnserve.loadtest.wording import cell
 from tests.benchmarks import server_rig as rig
 from tests.benchmarks.opennmt_rest import opennmt_server
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rnnserve import _kernels
+from rnnserve.compiled import _kernels
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = DOCS / "performance.md"

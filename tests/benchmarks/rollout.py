@@ -14,8 +14,8 @@ from collections import Counter
 from contextlib import ExitStack
 
 from rnnserve import AsyncClient, Translator
-from rnnserve.errors import RnnserveError
-from rnnserve.loadtest.texts import sample_texts
+from rnnserve.api.errors import RnnserveError
+from rnnserve.loadtest.inputs import sample_texts
 from tests.benchmarks import server_rig as rig
 from tests.serving.live_server import running_server
 

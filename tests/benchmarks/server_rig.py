@@ -13,12 +13,12 @@ from statistics import mean
 
 import psutil
 
-from rnnserve.connection import Connection
+from rnnserve.api.options import Options
 from rnnserve.loadtest.grpc_target import GrpcTarget
+from rnnserve.loadtest.inputs import shuffled
 from rnnserve.loadtest.plan import Plan, carry_out
 from rnnserve.loadtest.shapes import Concurrency, Step
-from rnnserve.loadtest.texts import shuffled
-from rnnserve.options import Options
+from rnnserve.rpc.credentials import Connection
 from tests.serving.live_server import eventually, running_server
 
 ROOT = Path(__file__).parents[2]

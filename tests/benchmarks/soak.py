@@ -16,9 +16,9 @@ from statistics import median
 from typing import NamedTuple
 
 from rnnserve import AsyncClient, Options, Translator
-from rnnserve.errors import DeadlineError, OverloadedError, RnnserveError
+from rnnserve.api.errors import DeadlineError, OverloadedError, RnnserveError
+from rnnserve.loadtest.inputs import sample_texts
 from rnnserve.loadtest.shapes import Rate
-from rnnserve.loadtest.texts import sample_texts
 from tests.benchmarks import server_rig as rig
 from tests.serving.live_server import running_server
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rnnserve import Translator
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers.detection import import_checkpoint
 from tests.conformance.harness import (
     FIXTURES,

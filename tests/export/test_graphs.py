@@ -8,12 +8,12 @@ import onnx
 import onnxruntime
 import pytest
 
+from rnnserve.api.errors import EngineError
 from rnnserve.backends.contract import FIRST_STEP, Arrival, Rows
-from rnnserve.backends.cpu import open_cpu
+from rnnserve.backends.native.executor import open_cpu
 from rnnserve.backends.onnx_cpu import open_onnx_cpu
+from rnnserve.backends.probes import check_probes
 from rnnserve.bundle.writer import seal
-from rnnserve.errors import EngineError
-from rnnserve.probes import check_probes
 from rnnserve_export import pipeline
 from rnnserve_models.reference import Reference
 from rnnserve_models.spec import Bridge, DecoderLayer, Linear, Summary

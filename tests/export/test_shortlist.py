@@ -1,7 +1,7 @@
 import pytest
 
 from rnnserve import Translator
-from rnnserve.errors import InputError
+from rnnserve.api.errors import InputError
 from tests.support import bundle_of, tiny_spec
 
 LINES = [f"w{a} w{b} w{a}" for a in range(3, 31) for b in range(3, 31, 3)]

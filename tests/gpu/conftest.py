@@ -9,8 +9,8 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from rnnserve.api.errors import UnavailableError
 from rnnserve.backends.gpu.requirements import require_cuda
-from rnnserve.errors import UnavailableError
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rnnserve.backends.gpu.precision import FLOATS
+from rnnserve.backends.gpu.shapes import FLOATS
 from tests.serving.backends.expected import softmax
 
 pytest.importorskip("cuda.bindings")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rnnserve.backends.contract import NO_TOKEN, Rows
-from rnnserve.backends.gpu.precision import FLOATS
+from rnnserve.backends.gpu.shapes import FLOATS
 from tests.serving.backends.expected import expected_candidates, random_constraints
 
 pytest.importorskip("cuda.bindings")

@@ -19,7 +19,7 @@ Thank you.
 
 @pytest.fixture(autouse=True)
 def installed(device, tmp_path, monkeypatch):
-    pytest.importorskip("rnnserve._kernels", reason="needs rnnserve to be installed")
+    pytest.importorskip("rnnserve.compiled._kernels", reason="needs rnnserve to be installed")
     monkeypatch.setenv("RNNSERVE_ENGINE_CACHE", str(tmp_path))
 
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from rnnserve import _kernels, additive_attention
-from rnnserve.errors import InputError
+from rnnserve import additive_attention
+from rnnserve.api.errors import InputError
+from rnnserve.compiled import _kernels
 
 
 def reference(query, keys, values, v, mask=None):

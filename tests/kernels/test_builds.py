@@ -9,19 +9,20 @@ from pathlib import Path
 
 import pytest
 
-from rnnserve import _kernels
+from rnnserve.compiled import _kernels
 from tests.support import ROOT
 
 HERE, KERNELS = Path(__file__).parent, ROOT / "serving" / "kernels"
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 WITH_MODULE = """
-import importlib.util, sys, pytest, rnnserve
-spec = importlib.util.spec_from_file_location("rnnserve._kernels", sys.argv[1])
-rnnserve._kernels = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(rnnserve._kernels)
-assert rnnserve._kernels.__file__ == sys.argv[1]
-assert rnnserve._kernels.instruction_set() == sys.argv[2]
+import importlib.util, sys, pytest
+spec = importlib.util.spec_from_file_location("rnnserve.compiled._kernels", sys.argv[1])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+from rnnserve.compiled import _kernels
+assert _kernels.__file__ == sys.argv[1]
+assert _kernels.instruction_set() == sys.argv[2]
 sys.exit(pytest.main(["-qxs", "-p", "no:cacheprovider", *sys.argv[3:]]))
 """
 

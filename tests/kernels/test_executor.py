@@ -5,15 +5,15 @@ import typing
 import numpy as np
 import pytest
 
-from rnnserve._kernels import Instruction, Op, Program
+from rnnserve.api.options import Options
 from rnnserve.backends.contract import FIRST_STEP, Arrival, Rows
-from rnnserve.backends.cpu import open_cpu
+from rnnserve.backends.native.executor import open_cpu
 from rnnserve.backends.onnx_cpu import open_onnx_cpu
+from rnnserve.backends.probes import check_probes
 from rnnserve.bundle.manifest import SearchRule
+from rnnserve.compiled._kernels import Instruction, Op, Program
 from rnnserve.engine.engine import Engine
-from rnnserve.engine.sentence import Sentence
-from rnnserve.options import Options
-from rnnserve.probes import check_probes
+from rnnserve.engine.search import Sentence
 from tests.support import bundle_of, tiny_spec
 
 MODELS = {
@@ -84,7 +84,7 @@ def test_skipping_outranked_rows_changes_no_output(tmp_path, rule):
 
         engine.workers[0].backend.step = spy
         results = engine.submit(sentences).result()
-        return [[(path.tokens, path.score) for path in each.paths] for each in results]
+        return [[(path.tokens, path.score) for path in each.hypotheses] for each in results]
 
     expected = outputs(totals=None)
     assert sum(skipped) == 0

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from rnnserve._kernels import Instruction, Matrix, Op, Program, Session, Table
 from rnnserve.backends.contract import FIRST_STEP, Arrival, Rows
-from rnnserve_export.graphs.quantisation import quantise
+from rnnserve.compiled._kernels import Instruction, Matrix, Op, Program, Session, Table
+from rnnserve_export.graphs.weights import quantise
 
 SCALE = 1e-4
 

@@ -7,13 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rnnserve import _kernels
+from rnnserve.api.limits import Limits
+from rnnserve.api.options import Options
 from rnnserve.backends.contract import Rows
 from rnnserve.bundle.manifest import Decoding, SearchRule
-from rnnserve.engine.search import search_settings
-from rnnserve.engine.sentence import Path, Sentence
-from rnnserve.limits import Limits
-from rnnserve.options import Options
+from rnnserve.compiled import _kernels
+from rnnserve.engine.search import DecodedHypothesis, Sentence, search_settings
 from tests.kernels.plain_search import plain_search
 
 START, END, VOCABULARY, SOURCE = 0, 1, 12, [4, 5, 6]
@@ -35,7 +34,7 @@ def search(model, decoding, options, forced=()):
     native.add(7, search_settings(Sentence(SOURCE, options, forced), decoding, Limits()))
     histories, streamed = [], []
     while True:
-        rows = Rows(*native.frontier())
+        rows = Rows(**native.frontier())
         histories = [
             () if parent < 0 else (*histories[parent], int(token))
             for parent, token in zip(rows.parents, rows.tokens, strict=True)
@@ -46,7 +45,7 @@ def search(model, decoding, options, forced=()):
         done = native.advance(tokens, log_probabilities, attention)
         streamed += native.take_certain(7)[0]
         if done:
-            return [Path(*fields) for fields in native.paths(7)], streamed
+            return [DecodedHypothesis(*fields) for fields in native.hypotheses(7)], streamed
 
 
 @st.composite

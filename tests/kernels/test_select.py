@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from rnnserve import _kernels
 from rnnserve.backends.contract import Rows
+from rnnserve.compiled import _kernels
 
 
 def ints(values):

@@ -5,11 +5,11 @@ import pytest
 from click.testing import CliRunner
 
 from rnnserve import Translator
-from rnnserve.errors import InputError
+from rnnserve.api.errors import InputError
 from rnnserve_export.cli.export import export
 from rnnserve_export.cli.train import train
-from rnnserve_models.arrays import named_arrays
 from rnnserve_models.checkpoint import read_checkpoint
+from rnnserve_models.spec import named_arrays
 from rnnserve_models.trainer import Trainer
 
 WORDS = {"one": "un", "two": "deux", "three": "trois", "four": "quatre", "five": "cinq"}

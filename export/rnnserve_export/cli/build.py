@@ -23,8 +23,8 @@ def build(
 ) -> None:
     """Build, check and cache TensorRT engines for BUNDLE, or for the demo."""
     from rnnserve.backends.choice import require_gpu_bundle
-    from rnnserve.backends.gpu.precision import TOLERANCE
     from rnnserve.backends.gpu.requirements import require_tensorrt
+    from rnnserve.backends.gpu.shapes import TOLERANCE
     from rnnserve.bundle.demo import demo_bundle
     from rnnserve.bundle.reader import open_bundle
 

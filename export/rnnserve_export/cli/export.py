@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from rnnserve.api.errors import InputError
+from rnnserve.api.options import Options
 from rnnserve.bundle.manifest import Capacity, Precision
-from rnnserve.errors import InputError
-from rnnserve.options import Options
 from rnnserve_export.cli.import_options import FILE, checkpoint_path, import_options
 
 if TYPE_CHECKING:
@@ -79,8 +79,8 @@ def export(
     CHECKPOINT is a file, a toolkit's model folder, or "demo". It may come from OpenNMT-py, Eole,
     JoeyNMT, Marian, `rnnserve train` or your own PyTorch code. None of its code is run.
     """
+    from rnnserve.api.text_files import read_lines
     from rnnserve.bundle.writer import check_destination
-    from rnnserve.text.lines import read_lines
     from rnnserve_export.description import aligned, describe_imported
     from rnnserve_export.importers.detection import import_checkpoint
     from rnnserve_export.pipeline import export_bundle

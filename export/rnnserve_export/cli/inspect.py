@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from rnnserve.api.errors import CheckpointError, UnavailableError
 from rnnserve.bundle.manifest import MANIFEST, STEP
-from rnnserve.errors import CheckpointError, UnavailableError
 from rnnserve_export.cli.import_options import checkpoint_path, import_options
 
 if TYPE_CHECKING:

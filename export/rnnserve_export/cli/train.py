@@ -10,11 +10,10 @@ import click
 from click.core import ParameterSource
 from safetensors import SafetensorError
 
-from rnnserve.engine.cores import usable_cores
-from rnnserve.errors import CheckpointError, InputError, missing_extra
-from rnnserve.text.lines import read_lines
-from rnnserve_models.architecture import Architecture
-from rnnserve_models.schedule import Schedule
+from rnnserve.api.errors import CheckpointError, InputError, missing_extra
+from rnnserve.api.text_files import read_lines
+from rnnserve.engine.engine import usable_cores
+from rnnserve_models.architecture import Architecture, Schedule
 
 _Settings = TypeVar("_Settings", Architecture, Schedule)
 _Command = Callable[..., None]

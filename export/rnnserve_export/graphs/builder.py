@@ -13,8 +13,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 from rnnserve.bundle.graph_names import DOMAIN
 from rnnserve.bundle.manifest import Precision
 from rnnserve_export.graphs.functions import OPSET, function, is_function
-from rnnserve_export.graphs.quantisation import quantise
-from rnnserve_export.graphs.weight_file import WeightFile
+from rnnserve_export.graphs.weights import WeightFile, quantise
 from rnnserve_models.spec import Array
 
 _IR_VERSION = 8  # the first with functions

@@ -68,7 +68,7 @@ def build_step(spec: ModelSpec, graph: Builder) -> ModelProto:
         ],
         [
             port(names.LOGITS, "rows", logits.size),
-            port(names.WEIGHTS, "rows", "length"),
+            port(names.ATTENTION_WEIGHTS, "rows", "length"),
             *(port(names.next_state(i), "rows", value.size) for i, value in enumerate(states)),
         ],
     )
@@ -85,7 +85,7 @@ def _attend(spec: ModelSpec, graph: Builder, state: Value) -> Value:
         plugin_namespace=names.DOMAIN,
         plugin_version=names.PLUGIN_VERSION,
     )
-    graph.output(names.WEIGHTS, weights)
+    graph.output(names.ATTENTION_WEIGHTS, weights)
     return Value(context, spec.value_size)
 
 

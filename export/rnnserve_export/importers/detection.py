@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
+from rnnserve.api.errors import CheckpointError
 from rnnserve.bundle.manifest import MANIFEST, STEP
-from rnnserve.errors import CheckpointError
 from rnnserve_export.imported import Imported
 from rnnserve_export.importers.base import Importer, Overrides
 from rnnserve_export.importers.pytorch.map_file import is_map
@@ -16,7 +16,7 @@ from rnnserve_export.readers.checkpoint import CheckpointFile, read_checkpoint_f
 from rnnserve_models.validation import SpecError, validate_spec
 
 # The first that recognises a checkpoint gets it. `pytorch` takes any table of tensors.
-IMPORTERS = ("own", "opennmt", "eole", "joeynmt", "marian", "pytorch")
+IMPORTERS = ("rnnserve_train", "opennmt", "eole", "joeynmt", "marian", "pytorch")
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".npz", ".bin", ".tar")
 # What toolkits save beside their checkpoints, with the same endings.

@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, field
 
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 from rnnserve_export.imported import Imported
 from rnnserve_export.importers.base import Overrides, SideName, unsupported
-from rnnserve_export.importers.opennmt.network import read_network, tied
-from rnnserve_export.importers.opennmt.options import read_options
+from rnnserve_export.importers.opennmt.network import read_network, read_shards, shard_stem, tied
+from rnnserve_export.importers.opennmt.options import check_supported, read_options
 from rnnserve_export.importers.opennmt.search import read_decoding
-from rnnserve_export.importers.opennmt.shards import read_shards, shard_stem
-from rnnserve_export.importers.opennmt.support import check_supported
 from rnnserve_export.importers.opennmt.transforms import AFFIXES, TOKENIZERS, Transforms
 from rnnserve_export.importers.opennmt.vocabularies import Specials, Vocabulary
 from rnnserve_export.importers.weights import Weights

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rnnserve.api.errors import CheckpointError
 from rnnserve.bundle.manifest import Tokenizer
-from rnnserve.errors import CheckpointError
-from rnnserve.text.codec import Codec
-from rnnserve.text.settings import Settings
+from rnnserve.tokenizers.base import TokenizerSettings
+from rnnserve.tokenizers.codec import Codec
 from rnnserve_export.imported import Side
 from rnnserve_export.importers.base import (
     Overrides,
@@ -117,7 +117,9 @@ def check_codes_are_whole(checkpoint: CheckpointFile, source: Side, target: Side
 def _as_kind(tokenizer: Tokenizer, kind: TokenizerKind) -> Tokenizer:
     if kind == tokenizer.kind:
         return tokenizer
-    common = {k: v for k, v in tokenizer.settings.items() if k in Settings.__struct_fields__}
+    common = {
+        k: v for k, v in tokenizer.settings.items() if k in TokenizerSettings.__struct_fields__
+    }
     return replace(tokenizer, kind=kind, settings=common)
 
 

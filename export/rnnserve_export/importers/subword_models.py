@@ -10,8 +10,8 @@ from typing import Any, Literal
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 
-from rnnserve.errors import CheckpointError, InputError
-from rnnserve.text.lines import read_lines
+from rnnserve.api.errors import CheckpointError, InputError
+from rnnserve.api.text_files import read_lines
 
 SPACER, JOINER, SEPARATOR = "▁", "￭", "@@"
 

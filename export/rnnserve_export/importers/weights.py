@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers.base import unreadable
 from rnnserve_models.spec import GATES, Array, Cell, EncoderLayer, Linear
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 from rnnserve_export.readers.archives import open_archive
 from rnnserve_export.readers.array_files import read_npz, read_safetensors
 from rnnserve_export.readers.torch_files import LEGACY_MAGIC, read_torch_legacy, read_torch_zip

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from rnnserve.errors import CheckpointError, InputError
-from rnnserve.text.lines import read_lines, read_text
+from rnnserve.api.errors import CheckpointError, InputError
+from rnnserve.api.text_files import read_lines, read_text
 from rnnserve_export.readers.placeholder import Placeholder
 
 _MAX_BYTES = 64 << 20

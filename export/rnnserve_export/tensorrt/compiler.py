@@ -4,23 +4,25 @@ The TensorRT module is an argument, so that TensorRT for RTX, which builds witho
 run this same code.
 """
 
+import signal
 import tempfile
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import onnx
+from tqdm import tqdm
 
-from rnnserve.backends.gpu.precision import Precision
-from rnnserve.backends.gpu.shapes import Range, encoder_ranges, step_ranges
+from rnnserve.api.errors import EngineError
+from rnnserve.backends.gpu.shapes import GpuPrecision, Range, encoder_ranges, step_ranges
 from rnnserve.backends.gpu.tensorrt_log import TensorRtLog
 from rnnserve.bundle import graph_names as names
 from rnnserve.bundle.manifest import ENCODER, STEP
 from rnnserve.bundle.reader import Bundle
-from rnnserve.errors import EngineError
 from rnnserve_export.tensorrt.prepare import prepare
-from rnnserve_export.tensorrt.progress import progress_monitor
 
 
 class Compiler:
@@ -35,7 +37,7 @@ class Compiler:
             raise self._log.failure("start its builder") from None
 
     def compile_bundle(
-        self, bundle: Bundle, precision: Precision, plugin: bool
+        self, bundle: Bundle, precision: GpuPrecision, plugin: bool
     ) -> tuple[bytes, bytes]:
         """The encoder's engine and the step's."""
         encoder, step = (
@@ -98,3 +100,39 @@ class Compiler:
                 "TensorRT's parser did not take the attention plugin. "
                 "Pass --no-plugin to build from standard operators."
             )
+
+
+@contextmanager
+def progress_monitor(trt: ModuleType, title: str, shown: bool) -> Iterator[Any]:
+    bars: dict[str, tqdm[Any]] = {}
+    interrupted = threading.Event()
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[name-defined,misc]
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            label = phase_name if parent_phase else f"{title}: {phase_name}"
+            # With None, tqdm draws only on a terminal.
+            bars[phase_name] = tqdm(
+                desc=label, total=num_steps, leave=False, disable=None if shown else True
+            )
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            if (bar := bars.get(phase_name)) is not None:
+                bar.update(step + 1 - bar.n)
+            return not interrupted.is_set()
+
+        def phase_finish(self, phase_name: str) -> None:
+            if (bar := bars.pop(phase_name, None)) is not None:
+                bar.close()
+
+    # The bindings would swallow a KeyboardInterrupt that is raised inside a callback.
+    main = threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGINT, lambda *_: interrupted.set()) if main else None
+    try:
+        yield Monitor()
+    finally:
+        if main:
+            signal.signal(signal.SIGINT, previous)
+        for bar in bars.values():
+            bar.close()
+    if interrupted.is_set():
+        raise KeyboardInterrupt

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import tensorrt as trt
 
+from rnnserve.api.errors import BundleError, EngineError, UnavailableError
 from rnnserve.backends.gpu import engine_cache
 from rnnserve.backends.gpu.device import Device, open_device
 from rnnserve.backends.gpu.engine_cache import Engines, Record
-from rnnserve.backends.gpu.precision import Precision
+from rnnserve.backends.gpu.shapes import GpuPrecision
 from rnnserve.backends.gpu.tensorrt_runner import open_engines, prepare_plugin, target_of
+from rnnserve.backends.probes import check_probes
 from rnnserve.bundle.reader import Bundle
-from rnnserve.errors import BundleError, EngineError, UnavailableError
-from rnnserve.probes import check_probes
 from rnnserve_export.tensorrt.compiler import Compiler
 
 
@@ -27,7 +27,7 @@ class Built:
 
 def build_engines(
     bundle: Bundle,
-    precision: Precision = "fp32",
+    precision: GpuPrecision = "fp32",
     *,
     plugin: bool = True,
     force: bool = False,

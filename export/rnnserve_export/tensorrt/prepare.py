@@ -9,14 +9,14 @@ import numpy as np
 import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from rnnserve.backends.gpu.precision import Precision
-from rnnserve.backends.weights import load_weights, read_graph
+from rnnserve.api.errors import EngineError
+from rnnserve.backends.gpu.shapes import GpuPrecision
 from rnnserve.bundle import graph_names as names
 from rnnserve.bundle.reader import Bundle
-from rnnserve.errors import EngineError
+from rnnserve.bundle.weights import load_weights, read_graph
 
 
-def prepare(bundle: Bundle, name: str, precision: Precision, plugin: bool) -> ModelProto:
+def prepare(bundle: Bundle, name: str, precision: GpuPrecision, plugin: bool) -> ModelProto:
     """Standard operators only, apart from the attention node if `plugin`. Weights are loaded."""
     model = read_graph(bundle, name)
     if plugin:
@@ -35,7 +35,7 @@ def _to_half(top: GraphProto) -> None:
         graph.ClearField("value_info")
         for port in (*graph.input, *graph.output):
             kind = port.type.tensor_type
-            if kind.elem_type == TensorProto.FLOAT and port.name != names.WEIGHTS:
+            if kind.elem_type == TensorProto.FLOAT and port.name != names.ATTENTION_WEIGHTS:
                 kind.elem_type = TensorProto.FLOAT16
         for tensor in graph.initializer:
             _halve(tensor)
@@ -70,9 +70,9 @@ def _half_nodes(node: NodeProto) -> list[NodeProto]:
     for attribute in node.attribute:
         if attribute.HasField("t"):
             _halve(attribute.t)
-    if node.op_type == "Identity" and node.output[0] == names.WEIGHTS:
+    if node.op_type == "Identity" and node.output[0] == names.ATTENTION_WEIGHTS:
         # Attention weights are fp32 in every precision, from the plugin and from its body alike.
-        return [_cast(node.input[0], names.WEIGHTS, TensorProto.FLOAT)]
+        return [_cast(node.input[0], names.ATTENTION_WEIGHTS, TensorProto.FLOAT)]
     if node.op_type in ("LayerNormalization", "ReduceSum"):
         return _in_single(node, 3 if node.op_type == "LayerNormalization" else 1)
     return [node]

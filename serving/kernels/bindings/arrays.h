@@ -43,47 +43,34 @@ nb::object numpy_copy(const std::vector<T>& values) {
   return numpy_copy(values.data(), {values.size()});
 }
 
-// The fields of Python's `Rows`, in order.
-using RowFields =
-    std::tuple<IntArray, IntArray, IntArray, int, bool, std::optional<IntArray>,
-               std::optional<IntArray>, std::optional<IntArray>, std::optional<FloatArray<1>>,
-               std::optional<FloatArray<1>>, std::optional<Array<const uint64_t, 1>>,
-               std::optional<Array<const double, 1>>, std::optional<IntArray>>;
-
-inline Rows checked_rows(const RowFields& fields) {
-  const auto& [slots, parents, tokens, top_k, attention, forced, offsets, penalised, factors,
-               temperatures, seeds, totals, closers] = fields;
-  const int count = size_of(slots, 0);
-  const auto column = [](const auto& array, size_t size) {
-    require(!array || array->size() == size, "the arrays of a step differ in length");
-    return array ? array->data() : nullptr;
+// A copy of Python's `Rows`.
+inline Rows checked_rows(nb::handle given) {
+  Rows rows;
+  rows.top_k = nb::cast<int>(given.attr("top_k"));
+  rows.attention = nb::cast<bool>(given.attr("attention"));
+  rows.each_column([given](const char* name, auto& column) {
+    const nb::object field = given.attr(name);
+    if (field.is_none()) return;
+    Array<const typename std::decay_t<decltype(column)>::value_type, 1> array;
+    require(nb::try_cast(field, array), "a column of a step is not a flat array of numbers");
+    column.assign(array.data(), array.data() + size_of(array, 0));
+  });
+  const size_t count = rows.count(), penalties = rows.penalty_tokens.size();
+  const auto fits = [count](const auto& column) {
+    return column.empty() || column.size() == count;
   };
-  require(parents.size() == slots.size() && tokens.size() == slots.size(),
+  require(rows.parents.size() == count && rows.tokens.size() == count && fits(rows.forced) &&
+              fits(rows.temperatures) && fits(rows.seeds) && fits(rows.totals) &&
+              fits(rows.stop_tokens) && rows.penalty_factors.size() == penalties,
           "the arrays of a step differ in length");
-  require(top_k > 0 && top_k <= 4096, "top_k must be from 1 to 4,096");
-  require(!temperatures || seeds, "temperatures need seeds");
-  require(!totals || closers, "totals need closers");
-  require(!offsets || (penalised && factors), "penalties need offsets, tokens and factors");
-  const size_t penalties = penalised ? penalised->size() : 0;
-  const Rows rows{count,
-                  top_k,
-                  attention,
-                  slots.data(),
-                  parents.data(),
-                  tokens.data(),
-                  column(forced, count),
-                  column(offsets, count + 1),
-                  column(penalised, penalties),
-                  column(factors, penalties),
-                  column(temperatures, count),
-                  column(seeds, count),
-                  column(totals, count),
-                  column(closers, count)};
-  if (const int32_t* bounds = rows.penalty_offsets) {
-    require(bounds[0] >= 0 && std::is_sorted(bounds, bounds + count + 1) &&
-                size_t(bounds[count]) <= penalties,
-            "penalty offsets do not fit the penalties");
-  }
+  require(rows.top_k > 0 && rows.top_k <= 4096, "top_k must be from 1 to 4,096");
+  require(rows.temperatures.size() <= rows.seeds.size(), "temperatures need seeds");
+  require(rows.totals.size() <= rows.stop_tokens.size(), "totals need stop tokens");
+  const std::vector<int32_t>& bounds = rows.penalty_offsets;
+  require(bounds.empty() ||
+              (bounds.size() == count + 1 && bounds[0] >= 0 &&
+               std::is_sorted(bounds.begin(), bounds.end()) && size_t(bounds[count]) <= penalties),
+          "penalty offsets do not fit the penalties");
   return rows;
 }
 

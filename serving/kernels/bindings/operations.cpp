@@ -60,22 +60,22 @@ void attend(Pool& pool, FloatArray<2> query, IntArray slots, Array<float, 2> con
   }
 }
 
-nb::tuple select_all(FloatArray<2> logits, const RowFields& fields) {
-  const Rows rows = checked_rows(fields);
+nb::tuple select_all(FloatArray<2> logits, nb::handle given) {
+  const Rows rows = checked_rows(given);
   const size_t V = size_of(logits, 1), k = rows.top_k;
-  require(size_of(logits, 0) == rows.count && V > 0, "the logits do not fit the rows");
-  std::vector<int32_t> tokens(rows.count * k);
-  std::vector<float> log_probabilities(rows.count * k);
+  require(size_of(logits, 0) == rows.count() && V > 0, "the logits do not fit the rows");
+  std::vector<int32_t> tokens(rows.count() * k);
+  std::vector<float> log_probabilities(rows.count() * k);
   {
     const nb::gil_scoped_release release;
     const Buffer<float> padded(1, V);
-    for (int r = 0; r < rows.count; ++r) {
+    for (int r = 0; r < rows.count(); ++r) {
       std::copy_n(logits.data() + r * V, V, padded[0]);
       select(rows, r, {int(V)}, padded[0], &tokens[r * k], &log_probabilities[r * k]);
     }
   }
   return candidate_fields({rows.top_k, tokens.data(), log_probabilities.data(), nullptr, 0},
-                          rows.count);
+                          rows.count());
 }
 
 }  // namespace

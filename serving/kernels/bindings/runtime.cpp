@@ -10,8 +10,8 @@ using ArrivalFields = std::tuple<int, std::vector<int32_t>, bool>;
 
 std::vector<View> views(const std::vector<ViewFields>& all) {
   std::vector<View> result;
-  for (const auto& [buffer, column, width, coarse] : all)
-    result.push_back({buffer, column, width, coarse});
+  for (const auto& [buffer, column, width, shared] : all)
+    result.push_back({buffer, column, width, shared});
   return result;
 }
 
@@ -73,13 +73,13 @@ void admit(Session& session, std::vector<ArrivalFields> fields) {
   session.admit(std::move(arrivals));
 }
 
-nb::tuple step(Session& session, const RowFields& fields) {
-  const Rows rows = checked_rows(fields);
+nb::tuple step(Session& session, nb::handle given) {
+  const Rows rows = checked_rows(given);
   const Candidates candidates = [&] {
     const nb::gil_scoped_release release;
     return session.step(rows);
   }();
-  return candidate_fields(candidates, rows.count);
+  return candidate_fields(candidates, rows.count());
 }
 
 }  // namespace

@@ -32,25 +32,25 @@ void Output::restrict(int slot, const std::vector<int32_t>* source) {
 // Rows go in waves, each sentence's best first, so that later ones can be skipped.
 Candidates Output::choose(const Rows& rows, const Block& readouts) {
   require(readouts.width == layer_->inputs(), "the output layer does not fit the step");
-  tokens_.assign(size_t(rows.count) * rows.top_k, kNoToken);
+  tokens_.assign(size_t(rows.count()) * rows.top_k, kNoToken);
   log_probabilities_.assign(tokens_.size(), -INFINITY);
-  ranks_.assign(rows.count, 0);
+  ranks_.assign(rows.count(), 0);
   // With a shortlist, a sentence's rows do better to share one pass over its own weights.
-  for (int r = 1; rows.totals && !shortlist_ && r < rows.count; ++r) {
+  for (int r = 1; !rows.totals.empty() && !shortlist_ && r < rows.count(); ++r) {
     if (rows.slots[r] == rows.slots[r - 1]) ranks_[r] = ranks_[r - 1] + 1;
   }
-  order_.resize(rows.count);
+  order_.resize(rows.count());
   std::iota(order_.begin(), order_.end(), 0);
   std::sort(order_.begin(), order_.end(),
             [this](int a, int b) { return std::pair(ranks_[a], a) < std::pair(ranks_[b], b); });
 
-  for (int next = 0; next < rows.count;) {
+  for (int next = 0; next < rows.count();) {
     wave_.clear();
     do {
       if (!is_outranked(rows, order_[next])) wave_.push_back(order_[next]);
       ++next;
-    } while (next < rows.count &&
-             (int(wave_.size()) < kLeastWave || rows.count - next < kLeastWave ||
+    } while (next < rows.count() &&
+             (int(wave_.size()) < kLeastWave || rows.count() - next < kLeastWave ||
               ranks_[order_[next]] == ranks_[order_[next - 1]]));
     const int size = int(wave_.size()), blocks = (size + kMostRows - 1) / kMostRows;
     for (int block = 0; block < blocks; ++block) {
@@ -74,7 +74,7 @@ bool Output::is_outranked(const Rows& rows, int row) const {
       if (total > best) std::tie(best, best_token) = std::pair(total, tokens_[at]);
     }
   }
-  return ahead >= rows.top_k || (best_token != kNoToken && best_token == rows.closers[row]);
+  return ahead >= rows.top_k || (best_token != kNoToken && best_token == rows.stop_tokens[row]);
 }
 
 void Output::evaluate(const Rows& rows, const Block& readouts, const int* which, int count) {

@@ -24,10 +24,10 @@ bool sizes_fit(const Instruction& i) {
   if (!have_widths(i.outputs, std::vector<int>(i.op == Op::kLstm ? 2 : 1, n))) return false;
   switch (i.op) {
     case Op::kPosition:
-    case Op::kLookUp: return i.table && i.table->width() == n && !i.outputs[0].coarse;
+    case Op::kLookUp: return i.table && i.table->width() == n && !i.outputs[0].shared;
     case Op::kLinear:
       return i.matrix && i.matrix->outputs() == n && have_widths(i.inputs, {i.matrix->inputs()}) &&
-             i.inputs[0].coarse == i.outputs[0].coarse;
+             i.inputs[0].shared == i.outputs[0].shared;
     case Op::kCopy:
     case Op::kTanh:
     case Op::kRelu:
@@ -36,7 +36,7 @@ bool sizes_fit(const Instruction& i) {
     case Op::kLayerNorm: return i.norm_width == n && have_widths(i.inputs, {n});
     case Op::kGru: return have_widths(i.inputs, {3 * n, 3 * n, n});
     case Op::kLstm: return have_widths(i.inputs, {4 * n, 4 * n, n});
-    case Op::kAttention: return i.inputs.size() == 1 && i.inputs[0].coarse == i.outputs[0].coarse;
+    case Op::kAttention: return i.inputs.size() == 1 && i.inputs[0].shared == i.outputs[0].shared;
     case Op::kZero: return true;
     case Op::kScan: {
       const int gates = i.inputs.empty() ? 0 : i.inputs[0].width;
@@ -80,13 +80,13 @@ void Machine::reserve(int rows) {
 void Machine::run(const Batch& batch) {
   weights_.reserve(batch.tokens.size(), batch.longest);
   for (const Instruction& instruction : program_->instructions) {
-    const auto& rows = instruction.outputs[0].coarse ? batch.slots : batch.tokens;
+    const auto& rows = instruction.outputs[0].shared ? batch.slots : batch.tokens;
     execute(instruction, batch, int(rows.size()));
   }
 }
 
-const float* Machine::weights(const Batch& batch, int fine_row) const {
-  return weights_[coarse_weights_ ? batch.coarse_row[fine_row] : fine_row];
+const float* Machine::weights(const Batch& batch, int index) const {
+  return weights_[shared_weights_ ? batch.shared_row[index] : index];
 }
 
 void Machine::execute(const Instruction& i, const Batch& batch, int rows) {
@@ -113,9 +113,9 @@ void Machine::execute(const Instruction& i, const Batch& batch, int rows) {
 void Machine::execute_row(const Instruction& i, const Batch& batch, int index) {
   const Kernels& simd = kernels();
   const View& output = i.outputs[0];
-  const int width = output.width, coarse_index = output.coarse ? index : batch.coarse_row[index];
+  const int width = output.width, shared_index = output.shared ? index : batch.shared_row[index];
   float* y = row(output, index);
-  const auto x = [&](int n) { return row(i.inputs[n], i.inputs[n].coarse ? coarse_index : index); };
+  const auto x = [&](int n) { return row(i.inputs[n], i.inputs[n].shared ? shared_index : index); };
   switch (i.op) {
     case Op::kCopy: std::copy_n(x(0), width, y); break;
     case Op::kZero: std::fill_n(y, width, 0); break;
@@ -124,7 +124,7 @@ void Machine::execute_row(const Instruction& i, const Batch& batch, int index) {
     case Op::kRelu: simd.relu(x(0), width, y); break;
     case Op::kGru: simd.gru(x(0), x(1), x(2), width, y); break;
     case Op::kLstm: simd.lstm(x(0), x(1), x(2), width, y, row(i.outputs[1], index)); break;
-    case Op::kMean: mean(i.inputs[0], output, batch, coarse_index); break;
+    case Op::kMean: mean(i.inputs[0], output, batch, shared_index); break;
     case Op::kLayerNorm:
       simd.layer_norm(x(0), (*i.gain_and_bias)[0], (*i.gain_and_bias)[1], i.epsilon, width, y);
       break;
@@ -133,8 +133,8 @@ void Machine::execute_row(const Instruction& i, const Batch& batch, int index) {
 }
 
 void Machine::attend(const View& query, const View& context, const Batch& batch, int rows) {
-  coarse_weights_ = context.coarse;
-  const auto slot = [&](int r) { return batch.slots[context.coarse ? r : batch.coarse_row[r]]; };
+  shared_weights_ = context.shared;
+  const auto slot = [&](int r) { return batch.slots[context.shared ? r : batch.shared_row[r]]; };
   for (int from = 0, to = 0; from < rows; from = to) {
     while (to < rows && slot(to) == slot(from)) ++to;
     const auto block = [&](const View& view) {

@@ -1,7 +1,8 @@
 // A graph, lowered to instructions over rows of floats, and the machine that runs them.
 //
-// Fine rows are an encoder's tokens or a step's hypotheses. Coarse rows are an encoder's sentences
-// or a step's distinct parents, whose work the hypotheses that extend them share.
+// A value has a row for each of an encoder's tokens or a step's hypotheses. A shared value has
+// fewer: one for each sentence in the encoder, and in a step one for all the hypotheses with the
+// same parent.
 #pragma once
 
 #include "runtime/pool.h"
@@ -12,7 +13,7 @@ namespace rnnserve {
 // Some columns of a buffer.
 struct View {
   int buffer, column, width;
-  bool coarse;
+  bool shared;
 };
 
 enum class Op {
@@ -58,8 +59,8 @@ struct Program {
 
 // What one run of a program covers.
 struct Batch {
-  std::vector<int32_t> tokens, positions, coarse_row;  // by fine row
-  std::vector<int32_t> slots;                          // by coarse row
+  std::vector<int32_t> tokens, positions, shared_row;  // by row
+  std::vector<int32_t> slots;                          // by shared row
   // The encoder's: sentences are sorted longest first, and position t's tokens start at starts[t].
   std::vector<int> starts;
   // The step's: the width of the attention weights.
@@ -77,7 +78,7 @@ class Machine {
     return buffers_[view.buffer][index] + view.column;
   }
   size_t stride(const View& view) const { return buffers_[view.buffer].stride(); }
-  const float* weights(const Batch& batch, int fine_row) const;
+  const float* weights(const Batch& batch, int index) const;
   const Program& program() const { return *program_; }
 
  private:
@@ -92,7 +93,7 @@ class Machine {
   Workspace& workspace_;
   std::vector<Buffer<float>> buffers_;
   Buffer<float> weights_;
-  bool coarse_weights_ = false;
+  bool shared_weights_ = false;
 };
 
 }  // namespace rnnserve

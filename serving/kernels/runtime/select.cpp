@@ -59,12 +59,12 @@ void select(const Rows& rows, int row, const Columns& columns, float* logits, in
   const float normaliser = kernels().log_sum_exp(logits, columns.count);
   const bool finite = std::isfinite(normaliser);
   int count = 0;
-  if (finite && rows.forced && rows.forced[row] != kNoToken) {
+  if (finite && !rows.forced.empty() && rows.forced[row] != kNoToken) {
     tokens[count++] = columns.column(rows.forced[row]);
     require(tokens[0] >= 0, "a forced token is outside the vocabulary");
   } else if (finite) {
-    if (rows.penalty_offsets) penalise(rows, row, columns, normaliser, logits);
-    if (rows.temperatures && rows.temperatures[row] > 0) {
+    if (!rows.penalty_offsets.empty()) penalise(rows, row, columns, normaliser, logits);
+    if (!rows.temperatures.empty() && rows.temperatures[row] > 0) {
       tokens[0] = sample(columns, logits, rows.temperatures[row], rows.seeds[row]);
       count = tokens[0] >= 0;
     } else {

@@ -32,7 +32,7 @@ void Session::admit(std::vector<Arrival> arrivals) {
   Batch& batch = sources_;
   batch.tokens.clear();
   batch.positions.clear();
-  batch.coarse_row.clear();
+  batch.shared_row.clear();
   batch.slots.clear();
   batch.starts.assign(1, 0);
   for (const Arrival& arrival : arrivals) batch.slots.push_back(arrival.slot);
@@ -40,7 +40,7 @@ void Session::admit(std::vector<Arrival> arrivals) {
     for (size_t i = 0; i < arrivals.size() && t < arrivals[i].source.size(); ++i) {
       batch.tokens.push_back(arrivals[i].source[t]);
       batch.positions.push_back(int(t));
-      batch.coarse_row.push_back(int(i));
+      batch.shared_row.push_back(int(i));
     }
     batch.starts.push_back(int(batch.tokens.size()));
   }
@@ -67,17 +67,17 @@ void Session::release(int slot) {
   output_.restrict(slot, nullptr);
 }
 
-// Gives each distinct parent one coarse row.
+// Gives each distinct parent one shared row.
 void Session::plan(const Rows& rows) {
-  require(rows.count <= most_rows_, "a step has more rows than the back end was opened for");
+  require(rows.count() <= most_rows_, "a step has more rows than the back end was opened for");
   Batch& batch = frontier_;
-  batch.tokens.assign(rows.tokens, rows.tokens + rows.count);
+  batch.tokens = rows.tokens;
   batch.positions.clear();
-  batch.coarse_row.clear();
+  batch.shared_row.clear();
   batch.slots.clear();
   batch.longest = 0;
   parents_.clear();
-  for (int r = 0, sentence_start = 0; r < rows.count; ++r) {
+  for (int r = 0, sentence_start = 0; r < rows.count(); ++r) {
     const int slot = rows.slots[r], parent = rows.parents[r];
     require(parent >= kFirstStep && parent < int(previous_positions_.size()),
             "a parent is not in the last step");
@@ -85,7 +85,7 @@ void Session::plan(const Rows& rows) {
     batch.longest = std::max(batch.longest, pool_.length(slot));
     if (r > 0 && slot != rows.slots[r - 1]) sentence_start = int(parents_.size());
     const auto found = std::find(parents_.begin() + sentence_start, parents_.end(), parent);
-    batch.coarse_row.push_back(int(found - parents_.begin()));
+    batch.shared_row.push_back(int(found - parents_.begin()));
     if (found == parents_.end()) {
       parents_.push_back(parent);
       batch.slots.push_back(slot);
@@ -113,11 +113,11 @@ Candidates Session::step(const Rows& rows) {
 
   const View& readout = step_.program().outputs[0];
   Candidates candidates = output_.choose(
-      rows, {step_.row(readout, 0), step_.stride(readout), rows.count, readout.width});
+      rows, {step_.row(readout, 0), step_.stride(readout), rows.count(), readout.width});
   if (rows.attention) {
     const size_t longest = candidates.attention_width = frontier_.longest;
-    attention_.resize(rows.count * longest);
-    for (int r = 0; r < rows.count; ++r) {
+    attention_.resize(rows.count() * longest);
+    for (int r = 0; r < rows.count(); ++r) {
       std::copy_n(step_.weights(frontier_, r), longest, &attention_[r * longest]);
     }
     candidates.attention = attention_.data();

@@ -39,7 +39,7 @@ class Session {
   Output output_;
   Batch sources_, frontier_;
   std::vector<int32_t> previous_positions_;  // by row of the last step
-  std::vector<int32_t> parents_;             // by coarse row
+  std::vector<int32_t> parents_;             // by shared row
   std::vector<Buffer<float>> first_states_;  // by state, then slot
   std::vector<float> attention_;
 };

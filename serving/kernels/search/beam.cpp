@@ -7,19 +7,8 @@
 
 namespace rnnserve {
 
-void Frontier::clear() {
-  for (auto* ints : {&slots, &parents, &tokens, &forced, &closers, &penalty_tokens}) ints->clear();
-  penalty_offsets.assign(1, 0);
-  penalty_factors.clear();
-  temperatures.clear();
-  seeds.clear();
-  totals.clear();
-  top_k = 1;
-  attention = any_forced = any_sampled = false;
-}
-
-Beam::Beam(int slot, Settings settings) : slot_(slot), settings_(std::move(settings)) {
-  const Settings& s = settings_;
+Beam::Beam(int slot, SearchSettings settings) : slot_(slot), settings_(std::move(settings)) {
+  const SearchSettings& s = settings_;
   require(s.beam > 0 && s.n_best > 0 && s.max_length > 0 && s.source_length > 0 && s.alpha >= 0,
           "a search's sizes must be positive");
   if (sampling()) settings_.rule = {Ended::kRetired, Stop::kNever, 0, false};
@@ -31,12 +20,12 @@ Beam::Beam(int slot, Settings settings) : slot_(slot), settings_(std::move(setti
   place_ended_.resize(s.beam);
 }
 
-void Beam::add_rows(Frontier& frontier) {
-  const Settings& s = settings_;
+void Beam::add_rows(Rows& frontier) {
+  const SearchSettings& s = settings_;
   first_row_ = int(frontier.slots.size());
   // Others that finish with the best have its length, so only coverage could rank them above it.
-  const bool best_closes = s.rule.ended == Ended::kReplaced && s.rule.quorum == 1 &&
-                           s.n_best == 1 && s.coverage_penalty == 0;
+  const bool best_stops = s.rule.ended == Ended::kReplaced && s.rule.quorum == 1 && s.n_best == 1 &&
+                          s.coverage_penalty == 0;
   for (const Live& live : live_) {
     frontier.slots.push_back(slot_);
     frontier.parents.push_back(live.row);
@@ -45,18 +34,16 @@ void Beam::add_rows(Frontier& frontier) {
     frontier.temperatures.push_back(s.top_k ? 0 : s.temperature);  // `draw` samples a top-k
     frontier.seeds.push_back(random_bits(live.seed, length_));
     frontier.totals.push_back(sampling() ? NAN : nodes_[live.node].total);
-    frontier.closers.push_back(best_closes ? s.end : kNoToken);
+    frontier.stop_tokens.push_back(best_stops ? s.end : kNoToken);
     if (!forcing()) add_penalties(live.node, frontier);
     frontier.penalty_offsets.push_back(int(frontier.penalty_tokens.size()));
   }
   frontier.top_k = std::max(frontier.top_k, sampling() ? s.top_k : s.beam);
   frontier.attention |= s.attention;
-  frontier.any_forced |= forcing();
-  frontier.any_sampled |= sampling();
 }
 
-void Beam::add_penalties(int node, Frontier& frontier) const {
-  const Settings& s = settings_;
+void Beam::add_penalties(int node, Rows& frontier) const {
+  const SearchSettings& s = settings_;
   std::vector<int32_t>& tokens = frontier.penalty_tokens;
   const size_t start = tokens.size();
   const auto add = [&](int32_t token, float factor) {
@@ -146,7 +133,7 @@ void Beam::draw(const Candidates& candidates) {
 }
 
 void Beam::extend(const Candidates& candidates) {
-  const Settings& s = settings_;
+  const SearchSettings& s = settings_;
   const int first_attention = int(attention_.size() / s.source_length);
   for (size_t i = 0; s.attention && i < live_.size(); ++i) {
     const float* row = candidates.attention + (first_row_ + i) * candidates.attention_width;
@@ -232,31 +219,31 @@ void Beam::finish(int node, int length) {
   finished_.insert(std::find_if(finished_.begin(), finished_.end(), worse), {cut(node), score});
 }
 
-Path Beam::trace(int node, int after) const {
+DecodedHypothesis Beam::trace(int node, int after) const {
   std::vector<const Node*> chain;
   for (int at = node; at > after; at = nodes_[at].parent) chain.push_back(&nodes_[at]);
-  Path path;
-  path.log_probability = nodes_[node].total;
+  DecodedHypothesis hypothesis;
+  hypothesis.log_probability = nodes_[node].total;
   for (auto step = chain.rbegin(); step != chain.rend(); ++step) {
-    path.tokens.push_back((*step)->token);
-    path.log_probabilities.push_back((*step)->log_probability);
+    hypothesis.tokens.push_back((*step)->token);
+    hypothesis.log_probabilities.push_back((*step)->log_probability);
     if (!settings_.attention) continue;
     const auto row = attention_.begin() + size_t((*step)->attention) * settings_.source_length;
-    path.attention.insert(path.attention.end(), row, row + settings_.source_length);
+    hypothesis.attention.insert(hypothesis.attention.end(), row, row + settings_.source_length);
   }
-  return path;
+  return hypothesis;
 }
 
-std::vector<Path> Beam::paths() const {
-  std::vector<Path> paths;
+std::vector<DecodedHypothesis> Beam::hypotheses() const {
+  std::vector<DecodedHypothesis> hypotheses;
   for (int i = 0; i < std::min(settings_.n_best, int(finished_.size())); ++i) {
-    paths.push_back(trace(finished_[i].node, 0));
-    paths.back().score = finished_[i].score;
+    hypotheses.push_back(trace(finished_[i].node, 0));
+    hypotheses.back().score = finished_[i].score;
   }
-  return paths;
+  return hypotheses;
 }
 
-Path Beam::take_certain() {
+DecodedHypothesis Beam::take_certain() {
   // Of the finished hypotheses only the best can win; of the live ones, any that can finish.
   int shared = finished_.empty() ? -1 : finished_[0].node;
   for (const Live& live : live_) {

@@ -9,9 +9,9 @@ namespace rnnserve {
 
 // What becomes of a hypothesis that ends.
 enum class Ended {
-  kReplaced,  // another takes its place
-  kCompetes,  // it goes on growing, and competing for places
-  kRetired,   // its place goes with it
+  kReplaced,  // the next best candidate joins the beam
+  kCompetes,  // it stays in the beam, and goes on growing
+  kRetired,   // the beam shrinks by one
 };
 
 // When the search stops, apart from at the length limit or when nothing is left.
@@ -30,7 +30,7 @@ struct Rule {
   bool finishes_places;
 };
 
-struct Settings {
+struct SearchSettings {
   Rule rule;
   int32_t start, end;
   std::vector<int32_t> banned, forced;
@@ -47,19 +47,7 @@ struct Settings {
   bool attention;
 };
 
-// The columns of `Rows`, as they are collected.
-struct Frontier {
-  std::vector<int32_t> slots, parents, tokens, forced, closers, penalty_offsets, penalty_tokens;
-  std::vector<float> penalty_factors, temperatures;
-  std::vector<uint64_t> seeds;
-  std::vector<double> totals;
-  int top_k;
-  bool attention, any_forced, any_sampled;
-
-  void clear();
-};
-
-struct Path {
+struct DecodedHypothesis {
   std::vector<int32_t> tokens;
   std::vector<float> log_probabilities, attention;
   double log_probability = 0, score = 0;
@@ -67,19 +55,21 @@ struct Path {
 
 class Beam {
  public:
-  Beam(int slot, Settings settings);
+  Beam(int slot, SearchSettings settings);
 
-  void add_rows(Frontier& frontier);
+  void add_rows(Rows& frontier);
   void advance(const Candidates& candidates);
 
   // Best first. Empty if the model gave numbers that are not finite.
-  std::vector<Path> paths() const;
-  // The tokens that have become certain to start the best path since the last call.
-  Path take_certain();
+  std::vector<DecodedHypothesis> hypotheses() const;
+  // The tokens that have become certain to start the best hypothesis since the last call.
+  DecodedHypothesis take_certain();
 
   bool done() const { return live_.empty(); }
+  bool sampling() const { return settings_.temperature > 0; }
+  bool forcing() const { return size_t(length_) < settings_.forced.size(); }
   int slot() const { return slot_; }
-  const Settings& settings() const { return settings_; }
+  const SearchSettings& settings() const { return settings_; }
 
  private:
   // Hypotheses form a tree whose root, node 0, is the start token. Parents precede children.
@@ -105,9 +95,7 @@ class Beam {
     int from, rank;  // which live hypothesis, and which of its candidates
   };
 
-  bool sampling() const { return settings_.temperature > 0; }
-  bool forcing() const { return size_t(length_) < settings_.forced.size(); }
-  void add_penalties(int node, Frontier& frontier) const;
+  void add_penalties(int node, Rows& frontier) const;
   void rank(const Candidates& candidates);
   void draw(const Candidates& candidates);
   void extend(const Candidates& candidates);
@@ -118,10 +106,10 @@ class Beam {
   bool can_still_win(int node) const;
   void finish(int node, int length);
   double length_penalty(int length) const;
-  Path trace(int node, int after) const;
+  DecodedHypothesis trace(int node, int after) const;
 
   int slot_;
-  Settings settings_;
+  SearchSettings settings_;
   int length_ = 0, first_row_ = 0, certain_ = 0;
   bool best_ended_ = false;
   std::vector<Node> nodes_;

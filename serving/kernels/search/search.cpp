@@ -10,7 +10,7 @@ std::vector<Beam>::iterator Search::find(int slot) {
   return std::find_if(beams_.begin(), beams_.end(), [slot](auto& b) { return b.slot() == slot; });
 }
 
-void Search::add(int slot, Settings settings) {
+void Search::add(int slot, SearchSettings settings) {
   require(find(slot) == beams_.end(), "the slot is in use");
   beams_.emplace_back(slot, std::move(settings));
   awaiting_ = false;
@@ -26,9 +26,22 @@ Beam& Search::beam(int slot) {
   return *found;
 }
 
-const Frontier& Search::frontier() {
-  frontier_.clear();
-  for (Beam& beam : beams_) beam.add_rows(frontier_);
+Rows& Search::frontier() {
+  Rows& rows = frontier_;
+  rows.each_column([](const char*, auto& column) { column.clear(); });
+  rows.top_k = 1;
+  rows.attention = false;
+  rows.penalty_offsets.push_back(0);
+  bool forcing = false, sampling = false;
+  for (Beam& beam : beams_) {
+    beam.add_rows(rows);
+    forcing |= beam.forcing();
+    sampling |= beam.sampling();
+  }
+  if (!forcing) rows.forced.clear();
+  if (rows.penalty_tokens.empty()) rows.penalty_offsets.clear();
+  if (!sampling) rows.temperatures.clear(), rows.seeds.clear();
+  if (rows.top_k == 1) rows.totals.clear(), rows.stop_tokens.clear();
   awaiting_ = true;
   return frontier_;
 }

@@ -7,12 +7,12 @@ namespace rnnserve {
 
 class Search {
  public:
-  void add(int slot, Settings settings);
+  void add(int slot, SearchSettings settings);
   void remove(int slot);
   Beam& beam(int slot);
 
   // Sentences may join and leave before `frontier`, but not between it and `advance`.
-  const Frontier& frontier();
+  Rows& frontier();
   // Returns the slots whose search is done.
   std::vector<int> advance(const Candidates& candidates, size_t rows);
 
@@ -20,7 +20,7 @@ class Search {
   std::vector<Beam>::iterator find(int slot);
 
   std::vector<Beam> beams_;
-  Frontier frontier_;
+  Rows frontier_;
   bool awaiting_ = false;
 };
 

@@ -3,9 +3,9 @@
 import logging
 from typing import TYPE_CHECKING
 
+from rnnserve.api.errors import InputError, UnavailableError
 from rnnserve.backends.gpu.requirements import require_cuda, require_driver, require_tensorrt
 from rnnserve.bundle.manifest import SHORTLIST, Capacity, Manifest
-from rnnserve.errors import InputError, UnavailableError
 
 if TYPE_CHECKING:
     from rnnserve.backends.contract import Backend
@@ -23,7 +23,7 @@ def open_backends(bundle: "Bundle", name: str, capacity: Capacity, workers: int)
     if name == "auto":
         return _open_best(bundle, capacity, workers)
     if name == "cpu":
-        from rnnserve.backends.cpu import open_cpu
+        from rnnserve.backends.native.executor import open_cpu
 
         return list(open_cpu(bundle, capacity, workers))
     if name == "onnxruntime":

@@ -35,9 +35,10 @@ class Rows(NamedTuple):
        `log_probability / temperature - log(-log(u))`. Here `u = ((z >> 41) + 0.5) / 2**23`, and
        `z` is SplitMix64's output function of `seed + (token + 1) * 0x9E3779B97F4A7C15`.
 
-    `totals` and `closers` are hints that a back end may ignore. Consider the candidates of a
-    sentence's earlier rows that reach this row's total. If there are `top_k` of them, or the best
-    is its closer, the row cannot matter and may be given no candidates.
+    `totals` and `stop_tokens` let a back end skip work, and it may ignore them. A candidate's
+    score is its row's total plus its log-probability, so no candidate scores above that total.
+    A row therefore needs no candidates once earlier rows of its sentence have `top_k` that score
+    at least as high, or once the best of those is its stop token.
     """
 
     slots: Ints  # [R]
@@ -51,8 +52,8 @@ class Rows(NamedTuple):
     penalty_factors: Floats | None = None
     temperatures: Floats | None = None  # [R]
     seeds: Seeds | None = None  # [R]
-    totals: NDArray[np.float64] | None = None  # [R], each hypothesis's log-probability, or NaN
-    closers: Ints | None = None  # [R], the token that stops the search if it comes first
+    totals: NDArray[np.float64] | None = None  # [R], log-probability so far; NaN if sampling
+    stop_tokens: Ints | None = None  # [R], ends the search if it scores best; or NO_TOKEN
 
 
 class Candidates(NamedTuple):

@@ -11,8 +11,8 @@ from pathlib import Path
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
+from rnnserve.api.errors import BundleError
 from rnnserve.bundle import graph_names as names
-from rnnserve.errors import BundleError
 
 QUERY, CONTEXT = "query", "context"
 
@@ -38,7 +38,7 @@ def split_step(path: Path) -> SplitStep:
         raise BundleError(f"{path} has {len(found)} attention nodes, not one. Export it again.")
     attention = found[0]
     nodes = [node for node in graph.node if node is not attention]
-    outputs = [port.name for port in graph.output if port.name != names.WEIGHTS]
+    outputs = [port.name for port in graph.output if port.name != names.ATTENTION_WEIGHTS]
 
     query = helper.make_node("Identity", [attention.input[0]], [QUERY])
     context = helper.make_node("Identity", [CONTEXT], [attention.output[0]])

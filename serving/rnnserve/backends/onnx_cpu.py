@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from rnnserve import _kernels
 from rnnserve.backends.contract import (
     CPU_TOLERANCE,
     FIRST_STEP,
@@ -20,10 +19,11 @@ from rnnserve.backends.contract import (
     Rows,
 )
 from rnnserve.backends.graph_split import CONTEXT, QUERY, split_step
-from rnnserve.backends.weights import load_weights, read_graph, read_tensor
 from rnnserve.bundle import graph_names as names
 from rnnserve.bundle.manifest import ENCODER, STEP, Capacity
 from rnnserve.bundle.reader import Bundle
+from rnnserve.bundle.weights import load_weights, read_graph, read_tensor
+from rnnserve.compiled import _kernels
 
 
 class _Graph:

@@ -14,9 +14,9 @@ from typing import Protocol, cast
 
 import platformdirs
 
+from rnnserve.api.errors import BundleError, UnavailableError
 from rnnserve.bundle.reader import open_bundle
 from rnnserve.bundle.swap import locked
-from rnnserve.errors import BundleError, UnavailableError
 
 _KEEP_SECONDS = 30 * 24 * 3600  # other versions' demos, which another environment may be using
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError, Message
 
+from rnnserve.api.errors import BundleError
 from rnnserve.bundle import graph_names as names
 from rnnserve.bundle.manifest import ENCODER, MANIFEST, STEP, Manifest, Model
 from rnnserve.bundle.onnx_messages import GraphProto, ModelProto, TensorProto
-from rnnserve.errors import BundleError
 
 _MAX_GRAPH_BYTES = 256 << 20  # the weights are in a file of their own
 

@@ -16,7 +16,7 @@ DOT_ATTENTION = "DotAttention"  # (query, keys, values, slot, length)
 ATTENTION_NODES = (ADDITIVE_ATTENTION, DOT_ATTENTION)  # both give (context, weights)
 
 SOURCE, LENGTHS, KEYS, VALUES = "source", "lengths", "keys", "values"
-TOKENS, SLOTS, LOGITS, WEIGHTS = "tokens", "slots", "logits", "weights"
+TOKENS, SLOTS, LOGITS, ATTENTION_WEIGHTS = "tokens", "slots", "logits", "weights"
 
 
 def state(index: int) -> str:

@@ -1,15 +1,23 @@
-"""`manifest.json`: the one definition of what a bundle says about itself."""
+"""`manifest.json`: what a bundle says about itself, and the checks that its parts fit together."""
 
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta, Struct
+
+from rnnserve.api.errors import BundleError
 
 FORMAT_VERSION = 1
 
 MANIFEST = "manifest.json"
 ENCODER = "encoder.onnx"
 STEP = "decoder_step.onnx"
-WEIGHTS = "weights.bin"
+WEIGHT_FILE = "weights.bin"
 SHORTLIST = "shortlist.bin"
 
 Precision = Literal["fp32", "int8"]
@@ -20,6 +28,12 @@ TokenId = Annotated[int, Meta(ge=0, lt=1 << 22)]
 Size = Annotated[int, Meta(ge=1, le=1 << 16)]
 Length = Annotated[int, Meta(ge=0, le=1 << 16)]
 Vocabulary = Annotated[int, Meta(ge=1, le=1 << 22)]
+
+MAX_MANIFEST_BYTES = 4 << 20
+_MAX_FILES = 64
+_MAX_SPECIAL_IDS = 16  # around one source sentence
+_MAX_POOL_BYTES = 16 << 30
+_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 
 
 class Record(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -51,7 +65,7 @@ class Tokenizer(Record, frozen=True, kw_only=True):
     suffix: tuple[TokenId, ...] = ()
     lowercase: bool = False
     moses: str | None = None  # the language of Moses pre-tokenisation
-    # Kind-specific settings; `rnnserve.text` documents and checks them.
+    # Kind-specific settings; `rnnserve.tokenizers` documents and checks them.
     settings: dict[str, bool | int | float | str | list[str]] = {}
 
 
@@ -108,3 +122,97 @@ class Manifest(Record, frozen=True, kw_only=True):
     capacity: Capacity
     probes: Annotated[tuple[Probe, ...], Meta(max_length=64)]
     files: dict[str, File]  # every other file in the bundle
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+    written_by: object = None
+
+
+def parse_manifest(data: bytes, path: Path) -> Manifest:
+    try:
+        if len(data) > MAX_MANIFEST_BYTES:
+            raise ValueError(f"it is larger than {MAX_MANIFEST_BYTES:,} bytes")
+        text = data.decode(json.detect_encoding(data))  # an editor may have saved it again
+        _check_version(msgspec.json.decode(text, type=_Version), path)
+        manifest = msgspec.json.decode(text, type=Manifest)
+        if fault := next(manifest_faults(manifest), None):
+            raise ValueError(fault)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        cause = str(error).replace("\n", " ")[:300]
+        raise BundleError(
+            f"{path} is not a valid manifest: {cause}. Export the bundle again."
+        ) from None
+    return manifest
+
+
+def _check_version(found: _Version, path: Path) -> None:
+    if found.format_version > FORMAT_VERSION:
+        writer = f" from rnnserve {found.written_by!s:.20}" if found.written_by else ""
+        raise BundleError(
+            f"{path} has bundle format {found.format_version}{writer}, but this rnnserve reads "
+            f"up to format {FORMAT_VERSION}. Upgrade rnnserve."
+        )
+    if found.format_version < 1:
+        raise ValueError(f"there is no format {found.format_version}")
+
+
+def manifest_faults(manifest: Manifest) -> Iterator[str]:
+    yield from _file_faults(manifest)
+    yield from _id_faults(manifest)
+    yield from _size_faults(manifest)
+
+
+def _file_faults(manifest: Manifest) -> Iterator[str]:
+    if len(manifest.files) > _MAX_FILES:
+        yield f"it lists more than {_MAX_FILES} files"
+    for name in manifest.files:
+        if not _FILE_NAME.fullmatch(name) or name == MANIFEST:
+            yield f"{name!r:.100} is not the name of a file inside the bundle"
+    for name in (ENCODER, STEP):
+        if name not in manifest.files:
+            yield f"it does not list {name}"
+
+
+def _id_faults(manifest: Manifest) -> Iterator[str]:
+    source, target, decoding = manifest.source, manifest.target, manifest.decoding
+    sources, targets = manifest.model.source_vocabulary, manifest.model.target_vocabulary
+    groups: list[tuple[str, tuple[int | None, ...], int]] = [
+        ("source", (source.unknown, *source.prefix, *source.suffix), sources),
+        ("target", (target.unknown, *target.prefix, *target.suffix), targets),
+        ("decoding.start", (decoding.start,), targets + 1),  # it need not be an output
+        ("decoding.end", (decoding.end,), targets),
+        ("decoding.banned", decoding.banned, targets),
+    ]
+    for probe in manifest.probes:
+        groups += [("a probe", probe.source, sources), ("a probe", probe.target, targets)]
+        values = probe.log_probabilities
+        if len(values) != len(probe.target) or not all(map(math.isfinite, values)):
+            yield "a probe needs one finite log-probability for each target token"
+    for name, ids, size in groups:
+        largest = max((token for token in ids if token is not None), default=0)
+        if largest >= size:
+            yield f"{name} has token id {largest}, but the model's ids end at {size - 1}"
+    if decoding.end in decoding.banned:
+        yield "the end token is banned"
+    if len(source.prefix) + len(source.suffix) > _MAX_SPECIAL_IDS:
+        yield f"source has more than {_MAX_SPECIAL_IDS} ids in its prefix and suffix"
+
+
+def _size_faults(manifest: Manifest) -> Iterator[str]:
+    model, capacity, decoding = manifest.model, manifest.capacity, manifest.decoding
+    if decoding.beam > capacity.beam:
+        yield f"the default beam is {decoding.beam}, but the largest beam is {capacity.beam}"
+    if capacity.beam > capacity.rows:
+        yield f"a beam of {capacity.beam} does not fit into {capacity.rows} rows"
+    if decoding.min_length > (decoding.max_length or math.inf):
+        yield "decoding.min_length is above decoding.max_length"
+    if capacity.source_length <= len(manifest.source.prefix) + len(manifest.source.suffix):
+        yield f"a source length of {capacity.source_length} leaves no room for text"
+    pool = 4 * capacity.slots * capacity.source_length * (model.key_size + model.value_size)
+    step = 4 * capacity.rows * (model.target_vocabulary + sum(model.state_sizes))
+    if pool + step > _MAX_POOL_BYTES:
+        yield (
+            f"{capacity.slots} slots of {capacity.source_length} tokens and {capacity.rows} rows "
+            f"would take {(pool + step) >> 30} GiB, and the limit is {_MAX_POOL_BYTES >> 30} GiB"
+        )

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import msgspec
 
+from rnnserve.api.errors import BundleError
 from rnnserve.bundle.graph_checks import check_graphs
-from rnnserve.bundle.manifest import MANIFEST, File, Manifest
-from rnnserve.bundle.manifest_checks import MAX_MANIFEST_BYTES, parse_manifest
-from rnnserve.errors import BundleError
+from rnnserve.bundle.manifest import MANIFEST, MAX_MANIFEST_BYTES, File, Manifest, parse_manifest
 
 _REMEDY = "Copy or export the bundle again."
 

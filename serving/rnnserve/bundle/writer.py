@@ -9,13 +9,21 @@ from pathlib import Path
 
 import msgspec
 
-from rnnserve.bundle.manifest import ENCODER, MANIFEST, SHORTLIST, STEP, WEIGHTS, Manifest
-from rnnserve.bundle.manifest_checks import MAX_MANIFEST_BYTES, manifest_faults
+from rnnserve.api.errors import BundleError
+from rnnserve.bundle.manifest import (
+    ENCODER,
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    SHORTLIST,
+    STEP,
+    WEIGHT_FILE,
+    Manifest,
+    manifest_faults,
+)
 from rnnserve.bundle.reader import Bundle, describe_file, open_bundle
 from rnnserve.bundle.swap import locked, swap_in, work_folder
-from rnnserve.errors import BundleError
 
-_ALWAYS = {MANIFEST, ENCODER, STEP, WEIGHTS, "source.vocabulary.json", "target.vocabulary.json"}
+_ALWAYS = {MANIFEST, ENCODER, STEP, WEIGHT_FILE, "source.vocabulary.json", "target.vocabulary.json"}
 _SOMETIMES = {SHORTLIST, "source.subwords", "target.subwords"}
 _ELSEWHERE = "Choose another folder with -o."
 

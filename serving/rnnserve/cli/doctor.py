@@ -6,8 +6,8 @@ from importlib import metadata
 
 import click
 
+from rnnserve.api.errors import RnnserveError
 from rnnserve.backends.gpu import requirements
-from rnnserve.errors import RnnserveError
 
 Finding = tuple[str, str]
 
@@ -40,8 +40,8 @@ def doctor() -> None:
 
 
 def _machine() -> Iterator[Finding]:
-    from rnnserve import _kernels
-    from rnnserve.engine.cores import usable_cores
+    from rnnserve.compiled import _kernels
+    from rnnserve.engine.engine import usable_cores
 
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     yield "usable cores", str(usable_cores())
@@ -89,7 +89,7 @@ def _onnxruntime() -> str:
 def _cuda() -> str:
     requirements.require_cuda("it")
     from rnnserve.backends.gpu.device import open_device
-    from rnnserve.backends.gpu.onnx_session import require_provider
+    from rnnserve.backends.gpu.onnx_runner import require_provider
 
     require_provider(open_device(0))
     return f"yes ({_kernel()})"
@@ -112,8 +112,8 @@ def _tensorrt() -> str:
 
 def _kernel() -> str:
     from rnnserve.backends.gpu.device import open_device
-    from rnnserve.backends.gpu.precision import FLOATS
     from rnnserve.backends.gpu.self_check import check_kernel
+    from rnnserve.backends.gpu.shapes import FLOATS
 
     errors = (f"{check_kernel(open_device(0), each):.0e} in {each}" for each in FLOATS)
     return f"the kernel's error is {' and '.join(errors)}"

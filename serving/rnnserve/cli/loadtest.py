@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rnnserve.cli.connection import FILE, connection_options
-from rnnserve.cli.decoding import decoding_options
-from rnnserve.errors import InputError
-from rnnserve.options import Options
+from rnnserve.api.errors import InputError
+from rnnserve.api.options import Options
+from rnnserve.cli.flags import FILE, connection_options, decoding_options
 
 if TYPE_CHECKING:
-    from rnnserve.connection import Connection
     from rnnserve.loadtest.plan import Plan
     from rnnserve.loadtest.report import Report, Run
+    from rnnserve.rpc.credentials import Connection
 
 _INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
@@ -85,9 +84,8 @@ def loadtest(
     from rnnserve.client.channel import check_address
     from rnnserve.loadtest.flags import Flags
     from rnnserve.loadtest.grpc_target import GrpcTarget
-    from rnnserve.loadtest.output.data import read_report
-    from rnnserve.loadtest.output.files import Destinations
-    from rnnserve.loadtest.output.terminal import summary
+    from rnnserve.loadtest.report_files import Destinations, read_report
+    from rnnserve.loadtest.wording import summary
 
     flags, destinations = Flags(**given), Destinations(json, csv, html)
     destinations.check([flags.input, flags.trace, *compare])
@@ -117,9 +115,8 @@ def loadtest(
 
 
 def _carry_out(plan: "Plan", stop: threading.Event, aside: bool) -> "Report":
-    from rnnserve.loadtest.output.terminal import step_line
-    from rnnserve.loadtest.output.wording import STEP_HEADER, step_row
     from rnnserve.loadtest.plan import carry_out
+    from rnnserve.loadtest.wording import STEP_HEADER, step_line, step_row
 
     steps = itertools.count()
 

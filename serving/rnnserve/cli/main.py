@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from rnnserve.errors import InputError, RnnserveError
-from rnnserve.printable import printable
+from rnnserve.api.errors import InputError, RnnserveError, printable
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoints

@@ -10,11 +10,11 @@ from typing import Any
 
 import click
 
+from rnnserve.api.errors import InputError
+from rnnserve.api.limits import Limits
+from rnnserve.api.options import Options
 from rnnserve.backends.choice import BACKENDS
-from rnnserve.cli.connection import FILE, silence_grpc
-from rnnserve.errors import InputError
-from rnnserve.limits import Limits
-from rnnserve.options import Options
+from rnnserve.cli.flags import FILE, silence_grpc
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _PORT = click.IntRange(0, 65535)
@@ -115,11 +115,11 @@ def serve(
     """
     silence_grpc()
     from rnnserve.server.lifecycle import run
-    from rnnserve.server.settings import Settings
+    from rnnserve.server.settings import ServerSettings
 
     limits = Limits(**{name: flags.pop(name) for name in _LIMITS})
     run(
-        Settings(
+        ServerSettings(
             limits=limits,
             http_options=_options(http_options),
             api_keys=_keys_in_environment(),
@@ -150,7 +150,7 @@ def _models(bundle: Path | None, named: Sequence[str]) -> dict[str, Path]:
 
 
 def _options(text: str | None) -> Options:
-    from rnnserve.text.request import merge_options
+    from rnnserve.api.options import merge_options
 
     try:
         fields = json.loads(text or "{}")
@@ -162,7 +162,7 @@ def _options(text: str | None) -> Options:
 
 
 def _keys_in_environment() -> tuple[str, ...]:
-    from rnnserve.credentials import check_api_key
+    from rnnserve.rpc.credentials import check_api_key
 
     listed = os.environ.get("RNNSERVE_API_KEYS")
     keys = (listed or "").replace(",", " ").split()

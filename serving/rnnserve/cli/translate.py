@@ -7,23 +7,20 @@ from typing import TYPE_CHECKING
 
 import click
 
+from rnnserve.api.drawing import check_picture_path, draw_attention
+from rnnserve.api.errors import InputError
+from rnnserve.api.limits import Limits
+from rnnserve.api.options import Options
+from rnnserve.api.text_files import STANDARD_INPUT, check_encoding
 from rnnserve.backends.choice import BACKENDS
-from rnnserve.cli.connection import connection_options
-from rnnserve.cli.decoding import decoding_options
-from rnnserve.cli.translating import heat_map
-from rnnserve.cli.translating.formats import JsonLines, text_line
-from rnnserve.cli.translating.report import Report, is_typed
-from rnnserve.cli.translating.runs import Run
-from rnnserve.connection import Connection
-from rnnserve.errors import InputError
-from rnnserve.limits import Limits
-from rnnserve.options import Options
-from rnnserve.text.encodings import check_encoding
-from rnnserve.text.lines import STANDARD_INPUT
+from rnnserve.cli.flags import connection_options, decoding_options
+from rnnserve.cli.line_output import JsonLines, Report, is_typed, text_line
+from rnnserve.cli.line_runs import Run
+from rnnserve.rpc.credentials import Connection
 
 if TYPE_CHECKING:
     from rnnserve.client import Client
-    from rnnserve.translator import Translator
+    from rnnserve.translate.translator import Translator
 
 _TEXT_FILE = click.Path(exists=True, dir_okay=False, allow_dash=True)
 
@@ -87,7 +84,7 @@ def translate(
     if encoding is not None:
         check_encoding(encoding)
     if plot is not None:
-        heat_map.check_destination(plot)
+        check_picture_path(plot)
     render = JsonLines(options, timings) if as_json else text_line
     if server is None:
         model, limits, threads = _load(bundle, backend, threads, connection)
@@ -115,7 +112,7 @@ def translate(
             f"first at line {report.first_cut}. --max-length replaces it."
         )
     if plot is not None and report.first_map is not None:
-        heat_map.draw(report.first_map, plot)
+        draw_attention(report.first_map, plot)
     if report.refused:
         raise click.exceptions.Exit(1)
     if plot is not None and report.first_map is None:
@@ -148,7 +145,7 @@ def _check_scoring(source: str, targets: str, has_decoding_flags: bool) -> None:
 def _load(
     bundle: Path | None, backend: str | None, threads: int | None, connection: Connection
 ) -> tuple["Translator | Client", Limits, int]:
-    from rnnserve.translator import Translator
+    from rnnserve.translate.translator import Translator
 
     if dataclasses.replace(connection, api_key=None) != Connection():
         raise click.UsageError("--model, --timeout and the TLS flags need --server.")

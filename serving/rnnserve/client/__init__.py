@@ -2,6 +2,6 @@
 
 from rnnserve.client.asynchronous import AsyncClient
 from rnnserve.client.blocking import Client
-from rnnserve.connection import Connection
+from rnnserve.rpc.credentials import Connection
 
 __all__ = ["AsyncClient", "Client", "Connection"]

@@ -7,14 +7,12 @@ from typing import Any, Self
 
 import grpc
 
-from rnnserve import wire
+from rnnserve.api.options import Options
+from rnnserve.api.results import Score, ServerInfo, Translation
 from rnnserve.client.channel import channel_credentials, channel_options
-from rnnserve.client.retry import Attempts, Resumption
-from rnnserve.client.session import Session
-from rnnserve.connection import Connection
-from rnnserve.info import ServerInfo
-from rnnserve.options import Options
-from rnnserve.results import Score, Translation
+from rnnserve.client.session import Attempts, Resumption, Session
+from rnnserve.rpc import wire
+from rnnserve.rpc.credentials import Connection
 from rnnserve.v1 import translator_pb2 as pb
 from rnnserve.v1.translator_pb2_grpc import TranslatorStub
 

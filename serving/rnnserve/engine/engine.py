@@ -2,26 +2,26 @@
 
 import dataclasses
 import logging
+import math
+import os
 import threading
 import time
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 
 import msgspec
 
+from rnnserve.api.errors import DeadlineError, EngineError, InputError, UnavailableError
+from rnnserve.api.limits import Limits
 from rnnserve.backends.choice import open_backends
+from rnnserve.backends.probes import check_probes
 from rnnserve.bundle.reader import Bundle
-from rnnserve.engine.cores import usable_cores
-from rnnserve.engine.request import Request
-from rnnserve.engine.scheduler import Scheduler
-from rnnserve.engine.search import search_settings
-from rnnserve.engine.sentence import Decoded, Load, OnProgress, Sentence
+from rnnserve.engine.scheduler import Request, Scheduler
+from rnnserve.engine.search import Decoded, Load, OnProgress, Sentence, search_settings
 from rnnserve.engine.worker import Worker
-from rnnserve.errors import DeadlineError, EngineError, InputError, UnavailableError
-from rnnserve.limits import Limits
-from rnnserve.probes import check_probes
 
 _log = logging.getLogger(__name__)
 
@@ -132,3 +132,37 @@ def _stop(scheduler: Scheduler, threads: list[threading.Thread]) -> None:
     if threading.current_thread() not in threads:
         for thread in threads:
             thread.join()
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The least of its affinity mask and its control groups' CPU quotas, rounded down."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quota = min(map(_quota, _control_groups(root)), default=math.inf)
+    return max(1, int(min(cores or 1, quota)))
+
+
+def _control_groups(root: Path) -> list[Path]:
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return []
+    groups: list[Path] = []
+    for membership in memberships:
+        _, controllers, path = membership.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            # A container often sees its own group at the mount point, and any ancestor may limit.
+            own = Path(path.lstrip("/"))
+            mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+            groups += [mount / group for group in (own, *own.parents)]
+    return groups
+
+
+def _quota(group: Path) -> float:
+    for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
+        try:
+            quota, period = (int(n) for name in files for n in (group / name).read_text().split())
+        except (OSError, ValueError):  # "max" is no number
+            continue
+        if quota > 0:
+            return quota / period
+    return math.inf

@@ -1,24 +1,70 @@
-"""Decides which waiting sentences start next. It holds no tensors, and is thread-safe."""
+"""The queue of requests, and which waiting sentences start next. It holds no tensors."""
 
+import contextlib
 import heapq
 import itertools
 import math
 import threading
+import time
+from collections import deque
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from rnnserve.engine.request import Request, Task
-from rnnserve.errors import OverloadedError, UnavailableError
+from rnnserve.api.errors import OverloadedError, UnavailableError
+from rnnserve.compiled import SearchSettings
+from rnnserve.engine.search import Decoded, OnProgress, Sentence
 
 # Source tokens encoded in one turn of a loop, so that arrivals do not stall running sentences.
 ENCODER_BUDGET = 512
 
 
-class Room(NamedTuple):
-    """What a worker has free, and how many sentences it is running."""
+class Request:
+    """Its future stays pending until the end, so that `cancel` works at any time."""
 
-    slots: int
-    rows: int
-    running: int
+    def __init__(
+        self, deadline: float | None = None, on_progress: OnProgress | None = None
+    ) -> None:
+        self.future: Future[list[Decoded]] = Future()
+        self.deadline = math.inf if deadline is None else deadline
+        self.over = False  # the future is done; cheaper to read than its state
+        self.on_progress = on_progress
+        self.submitted = time.monotonic()
+        self.waiting: deque[Task] = deque()
+        self._size = 0
+        self._results: dict[int, Decoded] = {}
+
+    def add(self, sentence: Sentence, settings: SearchSettings) -> None:
+        self.waiting.append(Task(self, self._size, sentence, settings, settings.rows))
+        self._size += 1
+
+    def complete(self, index: int, decoded: Decoded) -> None:
+        self._results[index] = decoded
+        if len(self._results) == self._size:
+            with contextlib.suppress(InvalidStateError):
+                self.future.set_result([self._results[i] for i in range(self._size)])
+
+    def fail(self, error: Exception) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.future.set_exception(error)
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    """One sentence of a request."""
+
+    request: Request
+    index: int
+    sentence: Sentence
+    settings: SearchSettings
+    rows: int  # the most that it takes in a step
+    started: float = 0.0
+
+
+class WorkerState(NamedTuple):
+    free_slots: int
+    free_rows: int
+    running: int  # sentences
 
 
 class Scheduler:
@@ -54,16 +100,16 @@ class Scheduler:
                 heapq.heappush(self._deadlines, (request.deadline, next(self._numbers), request))
             self._arrived.notify(count)
 
-    def admit(self, room: Room) -> list[Task]:
+    def admit(self, worker: WorkerState) -> list[Task]:
         """The sentences that a worker should start now. An idle worker waits for some."""
-        if room.running and not self.waiting:
+        if worker.running and not self.waiting:
             return []
         with self._lock:
-            while not (room.running or self.waiting or self.closed):
+            while not (worker.running or self.waiting or self.closed):
                 self._deadlines.clear()
                 self._arrived.wait()
-            share = -(-(self.waiting + self.running) // self._workers) - room.running
-            tasks = self._take(min(room.slots, share), room.rows)
+            share = -(-(self.waiting + self.running) // self._workers) - worker.running
+            tasks = self._take(min(worker.free_slots, share), worker.free_rows)
             if tasks:
                 self._drained.notify_all()
             if self.waiting:

@@ -1,17 +1,19 @@
-"""Each toolkit's search rule, and a sentence's options resolved into settings for the search.
+"""What the search takes and gives, in token ids, and each toolkit's rule for it.
 
 The bookkeeping itself is native: see serving/kernels/search.
 """
 
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from rnnserve._kernels import Ended, Rule, Settings, Stop
+from rnnserve.api.errors import InputError
+from rnnserve.api.limits import Limits
+from rnnserve.api.options import Options
+from rnnserve.backends.contract import Floats
 from rnnserve.bundle.manifest import Decoding, SearchRule
-from rnnserve.engine.sentence import Sentence
-from rnnserve.errors import InputError
-from rnnserve.limits import Limits
+from rnnserve.compiled import Ended, Rule, SearchSettings, Stop
 
 _RULES: dict[SearchRule, Callable[[int, int], Rule]] = {
     # OpenNMT-py from 3.4.3 and Eole; up to 2.2; and from 2.3 to 3.4.2
@@ -26,7 +28,53 @@ _RULES: dict[SearchRule, Callable[[int, int], Rule]] = {
 }
 
 
-def search_settings(sentence: Sentence, decoding: Decoding, limits: Limits) -> Settings:
+class Sentence(NamedTuple):
+    source: Sequence[int]  # with the tokenizer's prefix and suffix; never empty
+    options: Options  # the engine ignores `prefix` and `document`, which concern text
+    forced: Sequence[int] = ()  # the output starts with these; end with the end token to score
+
+
+class DecodedHypothesis(NamedTuple):
+    """One finished hypothesis."""
+
+    tokens: list[int]  # ends with the end token if `ended`
+    token_log_probabilities: list[float]
+    log_probability: float
+    score: float
+    ended: bool  # false if it was cut at the length limit
+    # [tokens, source], if the options set attention, alignments or replace_unknown
+    attention: Floats | None
+
+
+class Decoded(NamedTuple):
+    hypotheses: list[DecodedHypothesis]  # best first; at least one, at most n_best
+    queue_seconds: float
+    compute_seconds: float
+
+
+class Progress(NamedTuple):
+    """More tokens that are certain to start the best hypothesis. A sentence's pieces join to it."""
+
+    sentence: int  # its index in the request
+    tokens: list[int]
+    attention: Floats | None  # for these tokens
+    done: bool
+
+
+# Runs on the engine's thread, so it must only hand the value on.
+OnProgress = Callable[[Progress], None]
+
+
+class Load(NamedTuple):
+    """The engine at this moment, and its totals since it started."""
+
+    waiting: int
+    running: int  # slots in use
+    steps: int
+    rows: int
+
+
+def search_settings(sentence: Sentence, decoding: Decoding, limits: Limits) -> SearchSettings:
     """Raises InputError if the sentence is past a limit."""
     source, options, forced = sentence
     scoring = bool(forced) and forced[-1] == decoding.end
@@ -43,7 +91,7 @@ def search_settings(sentence: Sentence, decoding: Decoding, limits: Limits) -> S
     seed = options.seed or 0
     if options.temperature and options.seed is None:
         seed = secrets.randbits(64)
-    return Settings(
+    return SearchSettings(
         rule=_RULES[decoding.rule](beam, options.n_best),
         start=decoding.start,
         end=decoding.end,

@@ -3,13 +3,12 @@
 import logging
 import time
 
-from rnnserve._kernels import Search
+from rnnserve.api.errors import DeadlineError, EngineError
 from rnnserve.backends.contract import Arrival, Backend, Rows
 from rnnserve.bundle.manifest import Capacity
-from rnnserve.engine.request import Task
-from rnnserve.engine.scheduler import Room, Scheduler
-from rnnserve.engine.sentence import Decoded, Path, Progress
-from rnnserve.errors import DeadlineError, EngineError
+from rnnserve.compiled import Search
+from rnnserve.engine.scheduler import Scheduler, Task, WorkerState
+from rnnserve.engine.search import Decoded, DecodedHypothesis, Progress
 
 _log = logging.getLogger(__name__)
 
@@ -33,8 +32,8 @@ class Worker:
     def turn(self) -> None:
         """Advance every running sentence by one token, first waiting for one if there is none."""
         self._drop_unwanted()
-        room = Room(len(self._free_slots), self._free_rows, len(self._running))
-        if tasks := self._scheduler.admit(room):
+        state = WorkerState(len(self._free_slots), self._free_rows, len(self._running))
+        if tasks := self._scheduler.admit(state):
             self._admit(tasks)
         if self._running:
             self._step()
@@ -69,7 +68,7 @@ class Worker:
             self._survive(error, [arrival.slot for arrival in arrivals])
 
     def _step(self) -> None:
-        rows = Rows._make(self._search.frontier())
+        rows = Rows(**self._search.frontier())
         try:
             finished = self._search.advance(*self.backend.step(rows))
         except Exception as error:
@@ -94,13 +93,15 @@ class Worker:
 
     def _deliver(self, slots: list[int]) -> None:
         now = time.monotonic()
-        results = [(self._running[slot], self._search.paths(slot)) for slot in slots]
+        results = [(self._running[slot], self._search.hypotheses(slot)) for slot in slots]
         self._release(slots)
-        for task, paths in results:
+        for task, hypotheses in results:
             request = task.request
-            if paths:
+            if hypotheses:
                 times = task.started - request.submitted, now - task.started
-                request.complete(task.index, Decoded(list(map(Path._make, paths)), *times))
+                request.complete(
+                    task.index, Decoded(list(map(DecodedHypothesis._make, hypotheses)), *times)
+                )
             else:
                 request.fail(EngineError("the model gave numbers that are not finite."))
 

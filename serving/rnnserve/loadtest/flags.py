@@ -5,17 +5,16 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from rnnserve.errors import InputError
+from rnnserve.api.errors import InputError
+from rnnserve.api.options import Options
 from rnnserve.loadtest.calls import Workload
 from rnnserve.loadtest.grpc_target import GrpcTarget
+from rnnserve.loadtest.inputs import read_texts, read_trace, sample_texts, shuffled
 from rnnserve.loadtest.objectives import LatencyObjective, Objective, parse_objectives
 from rnnserve.loadtest.plan import MAX_RATE, Exploration, Plan
 from rnnserve.loadtest.pool import MAX_WORKERS
 from rnnserve.loadtest.sender import MAX_IN_FLIGHT
 from rnnserve.loadtest.shapes import Concurrency, Rate, Replay, Step
-from rnnserve.loadtest.texts import read_texts, sample_texts, shuffled
-from rnnserve.loadtest.trace import read_trace
-from rnnserve.options import Options
 
 _DEFAULT_RATE, _DEFAULT_DURATION = 50.0, 10.0
 _LONGEST = 30 * 24 * 3600

@@ -10,13 +10,12 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from rnnserve.client.channel import channel_credentials, channel_options
-from rnnserve.client.failures import explain
+from rnnserve.api.errors import UnavailableError
+from rnnserve.api.options import Options
+from rnnserve.client.channel import channel_credentials, channel_options, explain
 from rnnserve.client.session import Session
-from rnnserve.connection import Connection
-from rnnserve.errors import UnavailableError
 from rnnserve.loadtest.calls import OK, Caller, Content, Reply, Request
-from rnnserve.options import Options
+from rnnserve.rpc.credentials import Connection
 from rnnserve.v1 import translator_pb2 as pb
 from rnnserve.v1.translator_pb2_grpc import TranslatorStub
 

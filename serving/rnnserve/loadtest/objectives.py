@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from rnnserve.errors import InputError
+from rnnserve.api.errors import InputError
 from rnnserve.loadtest.distribution import Distribution, too_few
 from rnnserve.loadtest.report import Verdict
 

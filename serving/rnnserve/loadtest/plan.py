@@ -1,28 +1,31 @@
 """A whole load test: connect, fetch the idle replies, run the steps, and build the report."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from typing import Self
 
 from msgspec.structs import asdict
-from tqdm import trange
+from tqdm import tqdm, trange
 
 from rnnserve.loadtest import search
-from rnnserve.loadtest.calls import Target, Workload
-from rnnserve.loadtest.live import LiveView
+from rnnserve.loadtest.calls import OK, Target, Workload
 from rnnserve.loadtest.objectives import Objective
 from rnnserve.loadtest.pool import Pool
 from rnnserve.loadtest.report import Report, Run
 from rnnserve.loadtest.sender import Progress
 from rnnserve.loadtest.shapes import Concurrency, Rate, Share, Step
-from rnnserve.loadtest.tally import Tally
-from rnnserve.loadtest.verifier import MAX_VERIFIED, Verifier
+from rnnserve.loadtest.tally import MAX_VERIFIED, Tally, Verifier
 
 MAX_RATE = 100_000.0
 _PROBE_CALLERS = 64  # enough to fill a batch
 _PROBE_SECONDS = 2.0
 _FEWEST_CALLS = 10  # in a step of a search
+
+_WINDOW = 1.0  # seconds that the figures look back
+_REFRESH = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,3 +122,51 @@ def _verifier(plan: Plan, pool: Pool) -> Verifier:
         count = sum(1 for _ in zip(range(count), schedule, strict=False))
     numbers = trange(count, desc="asking the idle server", unit="call", leave=False, disable=None)
     return Verifier(plan.workload, map(pool.call_once, numbers))
+
+
+class LiveView:
+    """It draws nothing unless standard error is a terminal."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._recent: deque[tuple[float, float]] = deque()  # when it ended, and its latency
+        self._errors = 0
+        self._drawn = 0.0
+        self._bar = tqdm(
+            total=step.end,
+            bar_format="{percentage:3.0f}%|{bar:12}| {desc}",
+            desc=str(step.shape),
+            dynamic_ncols=True,
+            leave=False,
+            disable=None,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def update(self, progress: Progress, now: float) -> None:
+        if self._bar.disable:
+            return
+        for call in progress.calls:
+            if call.reply.status == OK:
+                self._recent.append((call.finished, call.finished - call.scheduled))
+            else:
+                self._errors += 1
+        while self._recent and self._recent[0][0] < now - _WINDOW:
+            self._recent.popleft()
+        if now - self._drawn >= _REFRESH:
+            self._drawn = now
+            self._bar.n = min(now, self._step.end)
+            self._bar.set_description_str(self._describe(now, progress.in_flight))
+
+    def _describe(self, now: float, in_flight: int) -> str:
+        measured = now - self._step.warmup
+        if measured <= 0:
+            return f"warming up, {in_flight:,} in flight"
+        parts = [f"{len(self._recent) / min(measured, _WINDOW):,.0f} ok/s"]
+        if latencies := sorted(1000 * latency for _, latency in self._recent):
+            parts += [f"p{p} {latencies[len(latencies) * p // 100]:,.1f} ms" for p in (50, 99)]
+        return "  ".join([*parts, f"{self._errors:,} errors", f"{in_flight:,} in flight"])

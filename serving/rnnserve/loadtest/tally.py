@@ -1,19 +1,58 @@
-"""Counts the calls of one step, in constant memory, and sums them up as a `Run`."""
+"""Counts and checks the calls of one step, in constant memory, and sums them up as a `Run`."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from rnnserve.loadtest.calls import OK, Call
+from rnnserve.api.errors import UnavailableError
+from rnnserve.loadtest.calls import OK, Call, Content, Reply, Workload
 from rnnserve.loadtest.diagnosis import diagnose
-from rnnserve.loadtest.distribution import Distribution
+from rnnserve.loadtest.distribution import Distribution, Timeline
 from rnnserve.loadtest.objectives import LatencyObjective, Objective
-from rnnserve.loadtest.report import Run, Verdict, Verification
+from rnnserve.loadtest.report import Mismatch, Run, Verdict, Verification
 from rnnserve.loadtest.shapes import Rate, Step
-from rnnserve.loadtest.timeline import Timeline
-from rnnserve.loadtest.verifier import Verifier
+
+MAX_VERIFIED = 1000  # different requests, since the idle replies are fetched one at a time
+_EXAMPLES = 5
 
 _MESSAGE_LENGTH = 300
+
+
+class Verifier:
+    def __init__(self, workload: Workload, idle_replies: Iterable[Reply]) -> None:
+        """`idle_replies` answer the workload's first requests, in order."""
+        self._workload = workload
+        self._idle: dict[int, Content] = {}
+        failure = Reply()
+        for place, reply in enumerate(idle_replies):
+            if reply.status == OK:
+                self._idle[place] = reply.content
+            else:
+                failure = reply
+        if not self._idle:
+            raise UnavailableError(
+                f"--verify has nothing to compare with: every call to the idle server failed "
+                f"with {failure.status} ({failure.message})."
+            )
+
+    def check(self, call: Call, result: Verification) -> None:
+        idle, loaded = self._idle.get(self._workload.place(call.number)), call.reply.content
+        if idle is None:
+            return
+        result.checked += 1
+        if idle.matches(loaded):
+            return
+        result.wrong += 1
+        if len(result.examples) < _EXAMPLES:
+            result.examples.append(
+                Mismatch(
+                    source=list(self._workload.request(call.number)),
+                    idle=list(idle.texts),
+                    loaded=list(loaded.texts),
+                    idle_scores=list(idle.scores),
+                    loaded_scores=list(loaded.scores),
+                )
+            )
 
 
 class Tally:

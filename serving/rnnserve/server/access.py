@@ -7,15 +7,15 @@ from collections.abc import Mapping
 
 import grpc
 
-from rnnserve.credentials import load_identity, read_api_keys, read_authorities, read_identity
-from rnnserve.errors import InputError
+from rnnserve.api.errors import InputError
+from rnnserve.rpc.credentials import load_identity, read_api_keys, read_authorities, read_identity
 from rnnserve.server.logs import log
-from rnnserve.server.settings import Settings
+from rnnserve.server.settings import ServerSettings
 from rnnserve.server.statuses import AccessError
 
 
 class ApiKeys:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._digests = self._read()
         self._fault = ""
@@ -64,7 +64,7 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
-def grpc_credentials(settings: Settings) -> grpc.ServerCredentials | None:
+def grpc_credentials(settings: ServerSettings) -> grpc.ServerCredentials | None:
     if settings.tls_cert is None or settings.tls_key is None:
         return None
     clients = read_authorities(settings.tls_client_ca) if settings.tls_client_ca else None
@@ -72,7 +72,7 @@ def grpc_credentials(settings: Settings) -> grpc.ServerCredentials | None:
     return grpc.ssl_server_credentials([identity], clients, require_client_auth=bool(clients))
 
 
-def http_context(settings: Settings) -> ssl.SSLContext | None:
+def http_context(settings: ServerSettings) -> ssl.SSLContext | None:
     if settings.tls_cert is None or settings.tls_key is None:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

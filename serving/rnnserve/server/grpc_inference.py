@@ -1,18 +1,152 @@
 """The Open Inference Protocol (KServe v2), which Triton's and KServe's clients speak."""
 
-from collections.abc import Callable
-from typing import Any
+import ast
+import importlib.util
+import math
+import struct
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import grpc
+from google.protobuf.descriptor import FileDescriptor
+from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 
-from rnnserve.results import Translation
-from rnnserve.server import inference_tensors as tensors
-from rnnserve.server.call import Call
+from rnnserve.api.errors import InputError, UnavailableError
+from rnnserve.api.limits import Limits, too_many_sentences
+from rnnserve.api.options import Options, merge_options
+from rnnserve.api.results import Hypothesis, Translation
 from rnnserve.server.grpc_health import Health
 from rnnserve.server.grpc_routes import Context, Handler, Routes
-from rnnserve.server.inference_messages import protocol
+from rnnserve.server.service import Call
 from rnnserve.server.statuses import UnknownModelError
+
+INPUT = "text"
+
+
+def _read_descriptor() -> FileDescriptor:
+    spec = importlib.util.find_spec("open_inference.grpc.protocol")
+    if spec is not None and spec.origin is not None:
+        with open(spec.origin, "rb") as module:
+            for node in ast.walk(ast.parse(module.read())):
+                match node:
+                    case ast.Call(
+                        func=ast.Attribute(attr="AddSerializedFile"),
+                        args=[ast.Constant(value=bytes(serialized))],
+                    ):
+                        file: FileDescriptor = DescriptorPool().AddSerializedFile(serialized)
+                        return file
+    raise UnavailableError("the server needs open-inference-grpc 2.0. Reinstall rnnserve.")
+
+
+_FILE = _read_descriptor()
+INFERENCE_SERVICE = _FILE.services_by_name["GRPCInferenceService"]
+
+if TYPE_CHECKING:
+    from open_inference.grpc import protocol
+else:
+    protocol = SimpleNamespace(
+        **{name: GetMessageClass(kind) for name, kind in _FILE.message_types_by_name.items()}
+    )
+
+
+class Output(NamedTuple):
+    datatype: str
+    read: Callable[[Hypothesis], Any]
+    filler: Any  # where a text has fewer hypotheses than n_best
+
+
+OUTPUTS = {
+    "translation": Output("BYTES", lambda hypothesis: hypothesis.text.encode(), b""),
+    "score": Output("FP64", lambda hypothesis: hypothesis.score, -math.inf),
+    "finish_reason": Output("BYTES", lambda hypothesis: hypothesis.finish_reason.encode(), b""),
+}
+
+# Triton's and KServe's clients add these by themselves.
+_FOREIGN_PARAMETERS = {"priority", "timeout", "binary_data_output", "content_type"}
+_LENGTH = struct.Struct("<I")
+
+
+def read_texts(request: protocol.ModelInferRequest, limits: Limits) -> list[str]:
+    if len(request.inputs) != 1 or request.inputs[0].datatype != "BYTES":
+        raise InputError(f"the model takes one input, of datatype BYTES, named {INPUT!r}.")
+    tensor = request.inputs[0]
+    if len(tensor.shape) > 8 or any(not 0 <= size < 2**31 for size in tensor.shape):
+        raise InputError("the input's shape must list its real sizes, such as [2] for two texts.")
+    count = math.prod(tensor.shape)
+    if count > limits.max_sentences:
+        raise too_many_sentences(limits)
+    raw = request.raw_input_contents
+    elements = _unpack(raw[0], count) if raw else tensor.contents.bytes_contents
+    if elements is None or len(elements) != count:
+        raise InputError(f"the input's shape says {count} texts, but its contents differ.")
+    try:
+        return [element.decode() for element in elements]
+    except UnicodeDecodeError:
+        raise InputError("a text is not valid UTF-8. Encode each one as UTF-8.") from None
+
+
+def read_options(request: protocol.ModelInferRequest) -> Options:
+    fields = {}
+    for name, parameter in request.parameters.items():
+        kind = parameter.WhichOneof("parameter_choice")
+        if kind is not None and name not in _FOREIGN_PARAMETERS:
+            fields[name] = getattr(parameter, kind)
+    options = merge_options(None, fields)
+    if options.alignments or options.attention:
+        raise InputError("this protocol has no output for alignments or attention. Use Translate.")
+    return options
+
+
+def read_output_names(request: protocol.ModelInferRequest) -> list[str]:
+    names = list(dict.fromkeys(output.name for output in request.outputs)) or list(OUTPUTS)
+    if not OUTPUTS.keys() >= set(names):
+        raise InputError(f"the model has only the outputs {', '.join(OUTPUTS)}.")
+    return names
+
+
+def write_outputs(
+    request: protocol.ModelInferRequest,
+    names: Sequence[str],
+    n_best: int,
+    translations: Sequence[Translation],
+) -> protocol.ModelInferResponse:
+    """Outputs take the input's shape and form, raw or typed, with a last axis for n-best lists."""
+    reply = protocol.ModelInferResponse(id=request.id)
+    shape = [*request.inputs[0].shape, *([n_best] if n_best > 1 else [])]
+    for name in names:
+        datatype, read, filler = OUTPUTS[name]
+        values: list[Any] = []
+        for translation in translations:
+            values += map(read, translation.hypotheses)
+            values += [filler] * (n_best - len(translation.hypotheses))
+        tensor = reply.outputs.add(name=name, datatype=datatype, shape=shape)
+        if request.raw_input_contents:
+            reply.raw_output_contents.append(_pack(datatype, values))
+        elif datatype == "BYTES":
+            tensor.contents.bytes_contents.extend(values)
+        else:
+            tensor.contents.fp64_contents.extend(values)
+    return reply
+
+
+def _unpack(raw: bytes, count: int) -> list[bytes] | None:
+    """Each element follows its length. None if the bytes are not exactly `count` elements."""
+    elements: list[bytes] = []
+    end = 0
+    while len(elements) < count and end + _LENGTH.size <= len(raw):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(raw, end)[0]
+        elements.append(raw[start:end])
+    return elements if end == len(raw) else None
+
+
+def _pack(datatype: str, values: list[Any]) -> bytes:
+    if datatype == "BYTES":
+        return b"".join(_LENGTH.pack(len(value)) + value for value in values)
+    return struct.pack(f"<{len(values)}d", *values)
 
 
 class Inference:
@@ -59,18 +193,18 @@ class Inference:
         reply = protocol.ModelMetadataResponse(
             name=model.name, versions=[model.current.id], platform="rnnserve_bundle"
         )
-        reply.inputs.add(name=tensors.INPUT, datatype="BYTES", shape=[-1])
-        for name, output in tensors.OUTPUTS.items():
+        reply.inputs.add(name=INPUT, datatype="BYTES", shape=[-1])
+        for name, output in OUTPUTS.items():
             reply.outputs.add(name=name, datatype=output.datatype, shape=[-1])
         return reply
 
     async def _infer(self, call: Call, request: protocol.ModelInferRequest) -> Message:
         model = self._service.models.find(request.model_name, request.model_version)
-        texts = tensors.read_texts(request, model.current.translator.limits)
-        options, names = tensors.read_options(request), tensors.read_output_names(request)
+        texts = read_texts(request, model.current.translator.limits)
+        options, names = read_options(request), read_output_names(request)
 
         def render(translations: list[Translation]) -> Message:
-            reply = tensors.write_outputs(request, names, options.n_best, translations)
+            reply = write_outputs(request, names, options.n_best, translations)
             reply.model_name, reply.model_version = model.name, call.version_id
             return reply
 

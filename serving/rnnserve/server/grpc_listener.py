@@ -1,24 +1,36 @@
 """The gRPC listeners: the main one with every service, and a plain one for health alone."""
 
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, NamedTuple
 
 import grpc
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from rnnserve.server import (
-    addresses,
-    grpc_health,
-    grpc_reflection,
-    grpc_translator,
-    inference_messages,
-)
+from rnnserve.server import grpc_health
 from rnnserve.server.grpc_health import Health
-from rnnserve.server.grpc_inference import Inference
-from rnnserve.server.grpc_routes import Handler, Routes
+from rnnserve.server.grpc_inference import INFERENCE_SERVICE, Inference
+from rnnserve.server.grpc_routes import (
+    TRANSLATOR_SERVICE,
+    Context,
+    Handler,
+    Routes,
+    refusal_for,
+    refuse,
+    translator_methods,
+)
 from rnnserve.server.service import Service
-from rnnserve.server.settings import Settings
+from rnnserve.server.settings import ServerSettings, host_and_port, port_in_use
+from rnnserve.server.statuses import AccessError
 
-_TRANSLATING = (grpc_translator.SERVICE, inference_messages.SERVICE)
+_TRANSLATING = (TRANSLATOR_SERVICE, INFERENCE_SERVICE)
 SERVICE_NAMES = [service.full_name for service in _TRANSLATING]
+
+# The two versions have the same messages. Some tools try only the newer name.
+_REFLECTION_NAMES = (
+    "grpc.reflection.v1alpha.ServerReflection",
+    "grpc.reflection.v1.ServerReflection",
+)
 
 
 class GrpcListener(NamedTuple):
@@ -32,47 +44,47 @@ class GrpcListener(NamedTuple):
 async def start_grpc(
     service: Service,
     health: Health,
-    settings: Settings,
+    settings: ServerSettings,
     credentials: grpc.ServerCredentials | None,
 ) -> GrpcListener:
     routes = Routes(service, settings.traces)
-    reflection = grpc_reflection.reflection_methods(routes, [*_TRANSLATING, grpc_health.SERVICE])
+    reflecting = reflection_methods(routes, [*_TRANSLATING, grpc_health.SERVICE])
     services = {
-        grpc_translator.SERVICE.full_name: grpc_translator.translator_methods(routes),
-        inference_messages.SERVICE.full_name: Inference(routes, health).methods(),
+        TRANSLATOR_SERVICE.full_name: translator_methods(routes),
+        INFERENCE_SERVICE.full_name: Inference(routes, health).methods(),
         grpc_health.SERVICE.full_name: health.methods(),
-        **dict.fromkeys(grpc_reflection.SERVICE_NAMES, reflection),
+        **dict.fromkeys(_REFLECTION_NAMES, reflecting),
     }
     return await _start(services, settings, settings.port, "--port", credentials)
 
 
-async def start_health(health: Health, settings: Settings, port: int) -> GrpcListener:
+async def start_health(health: Health, settings: ServerSettings, port: int) -> GrpcListener:
     services = {grpc_health.SERVICE.full_name: health.methods()}
     return await _start(services, settings, port, "--health-port", None)
 
 
 async def _start(
     services: dict[str, dict[str, Handler]],
-    settings: Settings,
+    settings: ServerSettings,
     port: int,
     flag: str,
     credentials: grpc.ServerCredentials | None,
 ) -> GrpcListener:
     handlers = [grpc.method_handlers_generic_handler(*entry) for entry in services.items()]
     server = grpc.aio.server(handlers=handlers, options=_options(settings))
-    address = addresses.join(settings.host, port)
+    address = host_and_port(settings.host, port)
     try:
         if credentials is None:
             port = server.add_insecure_port(address)
         else:
             port = server.add_secure_port(address, credentials)
     except RuntimeError:
-        raise addresses.port_in_use(port, flag) from None
+        raise port_in_use(port, flag) from None
     await server.start()
-    return GrpcListener(server, addresses.join(settings.host, port))
+    return GrpcListener(server, host_and_port(settings.host, port))
 
 
-def _options(settings: Settings) -> list[tuple[str, int]]:
+def _options(settings: ServerSettings) -> list[tuple[str, int]]:
     # Past 1,000 calls that Python has not yet looked at, gRPC would cancel some at random.
     backlog = min(max(2 * settings.limits.max_queue, 8192), 2**30)
     options = {
@@ -88,3 +100,28 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
     if settings.max_connection_age is not None:
         options["grpc.max_connection_age_ms"] = round(settings.max_connection_age * 1000)
     return list(options.items())
+
+
+def reflection_methods(routes: Routes, services: Sequence[Any]) -> dict[str, Handler]:
+    """`services` are descriptors, which may come from several pools."""
+    described = [*services, reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]]
+    pool = DescriptorPool()
+    for service in described:
+        pool.AddSerializedFile(service.file.serialized_pb)
+    stock: Any = reflection.aio.ReflectionServicer([s.full_name for s in described], pool)
+
+    async def handle(requests: AsyncIterator[Any], context: Context) -> AsyncIterator[Any]:
+        try:
+            routes.service.keys.check(routes.headers(context))
+        except AccessError as error:
+            await refuse(context, refusal_for(error))
+        async for reply in stock.ServerReflectionInfo(requests, context):
+            yield reply
+
+    return {
+        "ServerReflectionInfo": grpc.stream_stream_rpc_method_handler(
+            handle,
+            reflection_pb2.ServerReflectionRequest.FromString,
+            reflection_pb2.ServerReflectionResponse.SerializeToString,
+        )
+    }

@@ -1,17 +1,21 @@
-"""What every gRPC method does around its own work: access, parsing, and errors as statuses."""
+"""The `rnnserve.v1.Translator` methods, and what every gRPC method does around its own work."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from functools import lru_cache, partial
 from typing import Any, NoReturn, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from rnnserve.errors import InputError, RnnserveError
-from rnnserve.server.call import Call
-from rnnserve.server.service import Service
+from rnnserve.api.errors import InputError, RnnserveError
+from rnnserve.api.options import Options
+from rnnserve.api.results import Translation
+from rnnserve.rpc import wire
+from rnnserve.rpc.wire import ERROR_KEY
+from rnnserve.server.service import Call, Service
 from rnnserve.server.statuses import status_of
-from rnnserve.wire import ERROR_KEY
+from rnnserve.v1 import translator_pb2 as pb
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Handler = Any  # grpc.RpcMethodHandler, which is generic only in its stubs
@@ -20,6 +24,8 @@ Send = Callable[[Message], Awaitable[None]]
 _Request = TypeVar("_Request", bound=Message)
 _NO_HEADERS: Mapping[str, str] = {}
 _LONGEST_DETAILS = 500  # clients drop trailers of over 8 KB, and a character may take 12 bytes
+
+TRANSLATOR_SERVICE = pb.DESCRIPTOR.services_by_name["Translator"]
 
 
 class Routes:
@@ -98,3 +104,61 @@ def _parse(kind: type[_Request], raw: bytes) -> _Request:
         raise InputError(
             f"the request is no valid {kind.DESCRIPTOR.name}. Check that its texts are UTF-8."
         ) from None
+
+
+def translator_methods(routes: Routes) -> dict[str, Handler]:
+    service = routes.service
+    return {
+        "Translate": routes.unary("Translate", pb.TranslateRequest, partial(_translate, service)),
+        "TranslateStream": routes.stream(
+            "TranslateStream", pb.TranslateStreamRequest, partial(_stream, service)
+        ),
+        "Score": routes.unary("Score", pb.ScoreRequest, partial(_score, service)),
+        "Info": routes.unary("Info", pb.InfoRequest, partial(_info, service)),
+    }
+
+
+async def _translate(
+    service: Service, call: Call, request: pb.TranslateRequest
+) -> pb.TranslateResponse:
+    def render(translations: list[Translation]) -> pb.TranslateResponse:
+        reply = pb.TranslateResponse(model_version=call.version_id)
+        for translation in translations:
+            wire.write_translation(translation, reply.translations.add())
+        return reply
+
+    options = _options(request.options)
+    return await service.translate(call, request.model, request.texts, options, render)
+
+
+async def _stream(
+    service: Service, call: Call, request: pb.TranslateStreamRequest, send: Send
+) -> None:
+    async def send_piece(piece: str, translation: Translation | None) -> None:
+        reply = pb.TranslateStreamResponse(text=piece)
+        if translation is not None:
+            wire.write_translation(translation, reply.translation)
+            reply.model_version = call.version_id
+        await send(reply)
+
+    await service.stream(call, request.model, request.text, _options(request.options), send_piece)
+
+
+async def _score(service: Service, call: Call, request: pb.ScoreRequest) -> pb.ScoreResponse:
+    scores = await service.score(call, request.model, request.sources, request.targets)
+    return pb.ScoreResponse(scores=map(wire.write_score, scores), model_version=call.version_id)
+
+
+async def _info(service: Service, call: Call, request: pb.InfoRequest) -> pb.InfoResponse:
+    return wire.write_info(service.info())
+
+
+def _options(message: pb.Options) -> Options:
+    # Callers repeat a few sets of options, and checking one costs as much as tokenising.
+    raw = message.SerializeToString()
+    return wire.read_options(message) if message.prefix or len(raw) > 256 else _known_options(raw)
+
+
+@lru_cache(maxsize=256)
+def _known_options(raw: bytes) -> Options:
+    return wire.read_options(pb.Options.FromString(raw))

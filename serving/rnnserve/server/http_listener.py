@@ -10,13 +10,12 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from rnnserve.errors import InputError, RnnserveError
-from rnnserve.server import addresses, opennmt_format
-from rnnserve.server.call import Call
+from rnnserve.api.errors import InputError, RnnserveError
+from rnnserve.server import opennmt_format
 from rnnserve.server.grpc_health import Health
 from rnnserve.server.metrics import Metrics
-from rnnserve.server.service import Service
-from rnnserve.server.settings import Settings
+from rnnserve.server.service import Call, Service
+from rnnserve.server.settings import ServerSettings, host_and_port, listening_socket
 from rnnserve.server.statuses import AccessError, status_of
 
 _Work = Callable[[Call, web.Request], Awaitable[web.Response]]
@@ -30,7 +29,7 @@ class HttpListener:
     address = ""
 
     def __init__(
-        self, service: Service, health: Health, metrics: Metrics, settings: Settings
+        self, service: Service, health: Health, metrics: Metrics, settings: ServerSettings
     ) -> None:
         self._service = service
         self._health = health
@@ -58,8 +57,8 @@ class HttpListener:
         )
 
     async def start(self, port: int, context: ssl.SSLContext | None) -> None:
-        listening = addresses.listen(self._settings.host, port, "--http-port")
-        self.address = addresses.join(self._settings.host, listening.getsockname()[1])
+        listening = listening_socket(self._settings.host, port, "--http-port")
+        self.address = host_and_port(self._settings.host, listening.getsockname()[1])
         await self._runner.setup()
         await web.SockSite(self._runner, listening, ssl_context=context, backlog=1024).start()
 

@@ -14,18 +14,15 @@ from typing import Any, Protocol
 
 import uvloop
 
-from rnnserve.errors import EngineError, missing_extra
-from rnnserve.server import addresses
+from rnnserve.api.errors import EngineError, missing_extra
 from rnnserve.server.access import ApiKeys, grpc_credentials, http_context
-from rnnserve.server.call import Call
 from rnnserve.server.grpc_health import Health
 from rnnserve.server.grpc_listener import SERVICE_NAMES, start_grpc, start_health
 from rnnserve.server.logs import log, start_logging
 from rnnserve.server.metrics import Metrics
 from rnnserve.server.models import Models
-from rnnserve.server.request_log import log_request
-from rnnserve.server.service import Service
-from rnnserve.server.settings import Settings
+from rnnserve.server.service import Call, Service, log_request
+from rnnserve.server.settings import ServerSettings, listening_socket, resolve_host
 
 _POLL_SECONDS = 0.05
 _VITALS_SECONDS = 0.25
@@ -36,15 +33,15 @@ class _Listener(Protocol):
     async def stop(self, grace: float) -> None: ...
 
 
-def run(settings: Settings) -> None:
+def run(settings: ServerSettings) -> None:
     """Returns after a clean drain. Raises if the server cannot start, or if an engine dies."""
     # Until the loop takes them over. A container's first process would ignore SIGTERM otherwise.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     start_logging(settings.log_level, settings.log_text)
-    settings = dataclasses.replace(settings, host=addresses.resolve(settings.host))
+    settings = dataclasses.replace(settings, host=resolve_host(settings.host))
     for flag, port in settings.fixed_ports.items():  # before the wait for the models
-        addresses.listen(settings.host, port, flag).close()
+        listening_socket(settings.host, port, flag).close()
     gc.freeze()  # collections need not walk the imported modules again and again
     gc.set_threshold(10_000)  # nor the calls in flight, which are nearly all the young objects
     sys.setswitchinterval(0.001)  # how long an engine waits while a large request is tokenised
@@ -55,7 +52,7 @@ def run(settings: Settings) -> None:
 
 
 class _Server:
-    def __init__(self, settings: Settings, resources: ExitStack) -> None:
+    def __init__(self, settings: ServerSettings, resources: ExitStack) -> None:
         self._settings = settings
         self._resources = resources
         self._keys = ApiKeys(settings)

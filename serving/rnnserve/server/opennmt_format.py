@@ -8,11 +8,9 @@ from typing import Any
 
 import msgspec
 
-from rnnserve.errors import InputError
-from rnnserve.info import ModelInfo
-from rnnserve.options import Options
-from rnnserve.results import Hypothesis, Translation
-from rnnserve.text.request import merge_options
+from rnnserve.api.errors import InputError
+from rnnserve.api.options import Options, merge_options
+from rnnserve.api.results import Hypothesis, ModelInfo, Translation
 
 _EXAMPLE = '[{"src": "Good morning."}]'
 _WORD = re.compile(r"\S+")

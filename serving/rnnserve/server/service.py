@@ -1,22 +1,26 @@
 """The one service layer. Transports parse and reply; all that lies between is here."""
 
 import asyncio
+import logging
+import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from importlib.metadata import version as package_version
 from typing import Any, TypeVar
 
-from rnnserve.errors import EngineError, OverloadedError, RnnserveError, UnavailableError
-from rnnserve.info import ServerInfo
-from rnnserve.jobs import Job
-from rnnserve.options import Options
-from rnnserve.results import Score, Translation
+from rnnserve.api.errors import EngineError, OverloadedError, RnnserveError, UnavailableError
+from rnnserve.api.options import Options
+from rnnserve.api.results import Score, ServerInfo, Translation
 from rnnserve.server.access import ApiKeys
-from rnnserve.server.call import Call
-from rnnserve.server.handoff import Handoff
-from rnnserve.server.logs import log_fault
+from rnnserve.server.logs import log, log_fault
 from rnnserve.server.models import Models, Version
+from rnnserve.server.statuses import status_of
+from rnnserve.translate.jobs import Job
+
+# A client's deadline passes a little before the server's copy of it, and then it cancels.
+_CLOCK_SLACK = 0.02
 
 _T = TypeVar("_T")
 _Job = TypeVar("_Job", bound=Job[Any])
@@ -24,6 +28,82 @@ _Job = TypeVar("_Job", bound=Job[Any])
 # Up to this much text, tokenising on the event loop costs less than the trip to a thread.
 _SMALL_TEXTS, _SMALL_CHARACTERS = 32, 2000
 _CHARACTERS_IN_A_SENTENCE = 100
+
+
+class Call:
+    """A context manager. The service fills it in, and metrics, logs and traces read it."""
+
+    model = ""  # set only to the name of a model that exists, so it is safe as a label
+    version: Version | None = None
+    texts: Sequence[str] = ()  # set once the engine has accepted them
+    translations: Sequence[Translation] = ()
+    code = "OK"
+    seconds = 0.0
+
+    def __init__(
+        self,
+        method: str,
+        headers: Mapping[str, str],
+        timeout: float | None,
+        on_end: Callable[["Call", BaseException | None], None],
+    ) -> None:
+        self.method = method
+        self.headers = headers
+        self.timeout = timeout
+        self.started = time.monotonic()
+        self.deadline = None if timeout is None else self.started + timeout
+        self._on_end = on_end
+
+    @property
+    def version_id(self) -> str:
+        return self.version.id if self.version else ""
+
+    @property
+    def source_tokens(self) -> int:
+        return sum(translation.source_tokens for translation in self.translations)
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(translation.hypotheses[0].output_tokens for translation in self.translations)
+
+    def __enter__(self) -> "Call":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.seconds = time.monotonic() - self.started
+        if isinstance(error, asyncio.CancelledError):
+            expired = self.timeout is not None and self.seconds > self.timeout - _CLOCK_SLACK
+            self.code = "DEADLINE_EXCEEDED" if expired else "CANCELLED"
+        elif error is not None:
+            self.code = status_of(error).grpc.name
+        try:
+            self._on_end(self, error)
+        finally:
+            # Errors end up in cycles, which would keep the request until the next collection.
+            self.texts = self.translations = ()
+            if error is not None:
+                error.__traceback__ = None
+
+
+class Handoff:
+    """Wakes the loop once for all the sentences that end in a step, and not once for each."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._pending: deque[Callable[[], object]] = deque()
+        self._woken = False
+
+    def post(self, callback: Callable[[], object], *_: object) -> None:
+        """Runs `callback` on the loop. Any thread may call this, as a future's callback too."""
+        self._pending.append(callback)
+        if not self._woken:
+            self._woken = True
+            self._loop.call_soon_threadsafe(self._run)
+
+    def _run(self) -> None:
+        self._woken = False  # first, so that a callback posted meanwhile is never left behind
+        while self._pending:
+            self._pending.popleft()()
 
 
 class Service:
@@ -192,3 +272,20 @@ def _abandon(submitting: Future[_Job]) -> None:
     """The caller left while a worker was tokenising its request."""
     if not submitting.cancelled() and submitting.exception() is None:
         submitting.result().future.cancel()
+
+
+def log_request(with_text: bool, call: Call) -> None:
+    fields: dict[str, object] = {
+        "method": call.method,
+        "model": call.model,
+        "version": call.version_id,
+        "code": call.code,
+        "seconds": round(call.seconds, 6),
+        "texts": len(call.texts),
+        "source_tokens": call.source_tokens,
+        "output_tokens": call.output_tokens,
+    }
+    if with_text:
+        fields["sources"] = list(call.texts)
+        fields["translations"] = [translation.text for translation in call.translations]
+    log("request", logging.INFO, **fields)

@@ -1,16 +1,22 @@
-"""What `rnnserve serve` was asked to do. docs/server.md describes each field as a flag."""
+"""What `rnnserve serve` was asked to do, and the addresses that it listens on.
 
+docs/server.md describes each field as a flag.
+"""
+
+import errno
+import os
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rnnserve.errors import InputError
-from rnnserve.limits import Limits
-from rnnserve.options import Options
+from rnnserve.api.errors import InputError, UnavailableError
+from rnnserve.api.limits import Limits
+from rnnserve.api.options import Options
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerSettings:
     models: Mapping[str, Path]  # by name; the first answers calls that name none
     backend: str
     threads: int | None
@@ -55,3 +61,40 @@ class Settings:
         """Transports stop reading here. The room to spare lets most excess get its exact error."""
         framing = 256 * self.limits.max_sentences
         return min(max(2 * self.limits.max_bytes + framing, 4 << 20), 2**31 - 1)
+
+
+def resolve_host(host: str) -> str:
+    """One address. Given a name with two, gRPC is content if it can bind either."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise UnavailableError(
+            f"--host {host} is no known name. Give an address, or 0.0.0.0 for all."
+        ) from None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listening_socket(host: str, port: int, flag: str) -> socket.socket:
+    six = ":" in host
+    try:
+        return socket.create_server(
+            (host, port),
+            family=socket.AF_INET6 if six else socket.AF_INET,
+            dualstack_ipv6=host == "::",
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise port_in_use(port, flag) from None
+        remedy = "--host" if error.errno == errno.EADDRNOTAVAIL else flag
+        reason = os.strerror(error.errno or 0).lower()
+        raise UnavailableError(
+            f"cannot listen on {host_and_port(host, port)}: {reason}. Give another {remedy}."
+        ) from None
+
+
+def port_in_use(port: int, flag: str) -> UnavailableError:
+    return UnavailableError(f"port {port} is in use. Stop what listens there, or change {flag}.")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
-from rnnserve import errors
+from rnnserve.api import errors
 
 
 class AccessError(errors.RnnserveError):

@@ -10,7 +10,7 @@ import pytest
 
 from rnnserve.bundle.manifest import Capacity
 from rnnserve.bundle.reader import open_bundle
-from rnnserve.text.codec import load_codec
+from rnnserve.tokenizers.codec import load_codec
 from tests.support import ROOT
 
 CHECKPOINTS = ROOT / "tests" / "fixtures" / "checkpoints"

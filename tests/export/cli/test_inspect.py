@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 from safetensors.numpy import save_file
 
-from rnnserve.bundle.manifest import WEIGHTS
+from rnnserve.bundle.manifest import WEIGHT_FILE
 
 
 def squeezed(text):
@@ -20,7 +20,7 @@ def test_a_bundle(rnnserve, tiny):
 
 def test_a_damaged_bundle(rnnserve, tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "bundle")
-    (folder / WEIGHTS).unlink()
+    (folder / WEIGHT_FILE).unlink()
     result = rnnserve("inspect", folder)
     assert result.status == 1
     assert "weights.bin is missing" in result.err

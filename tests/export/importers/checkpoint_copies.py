@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers.detection import import_checkpoint
-from rnnserve_models.arrays import named_arrays
+from rnnserve_models.spec import named_arrays
 
 FIXTURES = Path(__file__).resolve().parents[2] / "fixtures" / "checkpoints"
 

@@ -4,7 +4,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 from rnnserve_export.demo import demo_checkpoint
 from rnnserve_export.importers.detection import find_checkpoint, import_checkpoint
 

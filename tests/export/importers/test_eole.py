@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers.base import Overrides, SideOverrides
 from rnnserve_export.importers.detection import import_checkpoint
 from tests.fixtures.opennmt_recipes import CHECKPOINTS

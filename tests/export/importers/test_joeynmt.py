@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import yaml
 
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers import joeynmt
 from rnnserve_export.importers.base import Overrides, SideOverrides
 from rnnserve_export.importers.detection import import_checkpoint, import_file

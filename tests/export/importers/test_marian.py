@@ -6,7 +6,7 @@ import yaml
 
 from rnnserve_export.importers.base import Overrides, SideOverrides
 from rnnserve_export.importers.detection import import_checkpoint
-from rnnserve_export.importers.marian.vocabulary_files import read_words
+from rnnserve_export.importers.marian.vocabulary import read_words
 from tests.export.importers.checkpoint_copies import (
     FIXTURES,
     RESAVED,

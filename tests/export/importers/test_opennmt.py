@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from rnnserve.errors import CheckpointError
-from rnnserve.text.codec import Codec
+from rnnserve.api.errors import CheckpointError
+from rnnserve.tokenizers.codec import Codec
 from rnnserve_export.importers.base import Overrides, SideOverrides
 from rnnserve_export.importers.detection import import_checkpoint, import_file
 from rnnserve_export.readers.checkpoint import read_checkpoint_file

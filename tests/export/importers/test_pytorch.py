@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from rnnserve import Translator
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers.base import Overrides
 from rnnserve_export.importers.detection import import_checkpoint
 from rnnserve_export.pipeline import export_bundle

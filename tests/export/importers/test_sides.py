@@ -1,8 +1,8 @@
 import pytest
 
+from rnnserve.api.errors import CheckpointError
 from rnnserve.bundle.manifest import Tokenizer
-from rnnserve.errors import CheckpointError
-from rnnserve.text.codec import Codec
+from rnnserve.tokenizers.codec import Codec
 from rnnserve_export.demo import demo_checkpoint
 from rnnserve_export.importers.base import Overrides, SideOverrides
 from rnnserve_export.importers.detection import import_checkpoint

@@ -14,7 +14,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 from rnnserve_export.readers.checkpoint import read_checkpoint_file
 from rnnserve_export.readers.tensor_names import named_tensors
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 from rnnserve_export.readers.configs import read_config, read_vocabulary_lines
 
 ALIASES = "a0: &a0 {k: 1}\n" + "".join(

@@ -8,9 +8,9 @@ import pytest
 from click.testing import CliRunner
 from onnx import numpy_helper
 
+from rnnserve.api.errors import EngineError, UnavailableError
 from rnnserve.backends.choice import open_backends
 from rnnserve.backends.gpu import requirements
-from rnnserve.errors import EngineError, UnavailableError
 from rnnserve_export.cli.build import build
 from tests.serving.backends.gpu.host.shim import build_shim
 from tests.serving.backends.models import CAPACITY

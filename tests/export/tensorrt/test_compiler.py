@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(
 START = """
 import sys, tensorrt_rtx as trt
 from rnnserve.bundle.reader import open_bundle
-from rnnserve.errors import EngineError
+from rnnserve.api.errors import EngineError
 from rnnserve_export.tensorrt.compiler import Compiler
 bundle, compiler = open_bundle(sys.argv[1]), Compiler(trt, b"not a timing cache", progress=True)
 """

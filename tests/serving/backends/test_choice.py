@@ -5,9 +5,9 @@ import sys
 import onnxruntime
 import pytest
 
+from rnnserve.api.errors import InputError, UnavailableError
 from rnnserve.backends.choice import open_backends
 from rnnserve.backends.gpu import requirements
-from rnnserve.errors import InputError, UnavailableError
 from tests.serving.backends.models import CAPACITY
 from tests.support import bundle_of, tiny_spec
 

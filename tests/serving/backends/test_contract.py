@@ -14,9 +14,9 @@ import pytest
 from rnnserve import Options, Translator
 from rnnserve.backends.choice import open_backends
 from rnnserve.backends.contract import FIRST_STEP, NO_TOKEN, Arrival, Rows
+from rnnserve.backends.probes import check_probes
 from rnnserve.bundle import graph_names as names
 from rnnserve.bundle.manifest import ENCODER, STEP
-from rnnserve.probes import check_probes
 from tests.serving.backends.expected import expected_candidates, random_constraints
 from tests.serving.backends.models import CAPACITY, MODELS
 from tests.support import TINY

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from rnnserve.api.errors import BundleError
 from rnnserve.bundle.demo import demo_bundle
-from rnnserve.bundle.manifest import MANIFEST, WEIGHTS
+from rnnserve.bundle.manifest import MANIFEST, WEIGHT_FILE
 from rnnserve.bundle.reader import open_bundle
-from rnnserve.errors import BundleError
 from rnnserve_export import demo as exporter
 from rnnserve_export import pipeline
 
@@ -47,7 +47,7 @@ def test_concurrent_first_uses_export_once(home, exports):
 def test_a_damaged_cache_repairs_itself():
     path = demo_bundle()
     checksum = open_bundle(path).checksum
-    (path / WEIGHTS).unlink()
+    (path / WEIGHT_FILE).unlink()
     os.truncate(path / MANIFEST, 5)
     assert open_bundle(demo_bundle()).checksum == checksum
 

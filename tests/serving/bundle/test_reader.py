@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rnnserve.bundle.manifest import ENCODER, MANIFEST, STEP, WEIGHTS
+from rnnserve.api.errors import BundleError
+from rnnserve.bundle.manifest import ENCODER, MANIFEST, STEP, WEIGHT_FILE
 from rnnserve.bundle.reader import describe_file, open_bundle
-from rnnserve.errors import BundleError
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_the_checksum_covers_the_manifest_and_the_files(folder):
     checksums = {open_bundle(folder).checksum}
     edit_manifest(folder, ["decoding", "beam"], 7)
     checksums.add(open_bundle(folder).checksum)
-    replace_file(folder, WEIGHTS, bytes((folder / WEIGHTS).stat().st_size))
+    replace_file(folder, WEIGHT_FILE, bytes((folder / WEIGHT_FILE).stat().st_size))
     checksums.add(open_bundle(folder).checksum)
     assert len(checksums) == 3
 
@@ -103,7 +103,7 @@ def test_a_manifest_cannot_name_a_file_outside(name, folder):
     assert "is not the name of a file inside the bundle" in refusal(folder)
 
 
-@pytest.mark.parametrize("name", [MANIFEST, WEIGHTS])
+@pytest.mark.parametrize("name", [MANIFEST, WEIGHT_FILE])
 def test_a_link_cannot_lead_outside(name, folder, tmp_path):
     (folder / name).rename(tmp_path / name)
     (folder / name).symlink_to(tmp_path / name)
@@ -134,10 +134,10 @@ def test_only_listed_files_are_part_of_the_bundle(folder):
     [
         ([("location", "../outside")], "outside the bundle's files"),
         ([("location", "unlisted.bin")], "outside the bundle's files"),
-        ([("location", "../outside"), ("location", WEIGHTS)], "outside the bundle's files"),
-        ([("location", WEIGHTS), ("basepath", "..")], "outside the bundle's files"),
-        ([("location", WEIGHTS), ("offset", str(10**15))], "past the end"),
-        ([("location", WEIGHTS), ("length", "4")], "its data does not fill"),
+        ([("location", "../outside"), ("location", WEIGHT_FILE)], "outside the bundle's files"),
+        ([("location", WEIGHT_FILE), ("basepath", "..")], "outside the bundle's files"),
+        ([("location", WEIGHT_FILE), ("offset", str(10**15))], "past the end"),
+        ([("location", WEIGHT_FILE), ("length", "4")], "its data does not fill"),
     ],
 )
 def test_a_graph_reads_only_the_bundles_data(place, entries, message, folder):

@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
+from rnnserve.api.errors import BundleError
 from rnnserve.bundle import swap
-from rnnserve.bundle.manifest import MANIFEST, WEIGHTS, Capacity
+from rnnserve.bundle.manifest import MANIFEST, WEIGHT_FILE, Capacity
 from rnnserve.bundle.reader import open_bundle
 from rnnserve.bundle.writer import seal, staged_bundle
-from rnnserve.errors import BundleError
 
 # Exports over the bundle in argv[1], after running the statement in argv[2].
 CHILD = """
@@ -76,7 +76,7 @@ def test_a_damaged_bundle_can_be_exported_again(damage, export, old):
     if damage == "manifest":
         os.truncate(old / MANIFEST, 10)
     else:
-        (old / (WEIGHTS if damage == "weights" else MANIFEST)).unlink()
+        (old / (WEIGHT_FILE if damage == "weights" else MANIFEST)).unlink()
     export(old)
     assert mark(old) == "new"
 
@@ -132,7 +132,7 @@ def test_a_link_to_a_bundle_stays_a_link(export, old, tmp_path):
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
 def test_a_failure_leaves_the_old_bundle_and_no_litter(error, old, tiny, tmp_path):
     with pytest.raises((KeyboardInterrupt, BundleError)), staged_bundle(old) as folder:
-        (folder / WEIGHTS).write_text("half")
+        (folder / WEIGHT_FILE).write_text("half")
         raise error
     assert open_bundle(old).checksum == open_bundle(tiny).checksum
     assert os.listdir(tmp_path) == ["bundle"]

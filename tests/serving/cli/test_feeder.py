@@ -2,8 +2,8 @@ import itertools
 import time
 from contextlib import closing
 
-from rnnserve.cli.translating.feeder import answer_in_order
-from rnnserve.errors import InputError
+from rnnserve.api.errors import InputError
+from rnnserve.cli.line_runs import answer_in_order
 
 
 def test_refused_items_are_found_among_the_others():

@@ -13,8 +13,8 @@ import click
 import pytest
 
 from rnnserve import AttentionMap, InputError, Options, Translator
+from rnnserve.api.drawing import draw_attention
 from rnnserve.cli.translate import translate
-from rnnserve.cli.translating.heat_map import draw
 from tests.serving.live_server import running_server
 
 LINES = ["Good morning.", "", "The café is near the station.", "   ", "I would like 😀 tea."]
@@ -175,14 +175,14 @@ def test_a_plot_leaves_the_output_as_it_is(demo, expected, tmp_path):
 def test_labels_stay_text_in_a_plot(tmp_path):
     tokens = ("</text><script>", "&amp;", "$\\frac$", "\x01", "上")
     attention = AttentionMap(tokens, tokens[:2], ((0.25, 0.75, 0, 0, 0), (0, 0, 0, 0, 1)))
-    draw(attention, tmp_path / "a.svg")
+    draw_attention(attention, tmp_path / "a.svg")
     picture = ElementTree.parse(tmp_path / "a.svg")
     labels = [element.text for element in picture.findall("{*}text")]
     assert labels[:7] == [*tokens[:3], "\\x01", "上", *tokens[:2]]
     cells = picture.findall("{*}rect[@fill-opacity]")
     assert [float(cell.get("fill-opacity")) for cell in cells] == [0.25, 0.75, 1]
     pytest.importorskip("matplotlib")
-    draw(attention, tmp_path / "a.png")
+    draw_attention(attention, tmp_path / "a.png")
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 

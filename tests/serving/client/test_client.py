@@ -11,8 +11,8 @@ import grpc
 import pytest
 
 from rnnserve import AsyncClient, Client, EngineError, InputError, Translator, UnavailableError
-from rnnserve.client.failures import Failure
-from rnnserve.client.retry import Attempts, Resumption
+from rnnserve.client.channel import Failure
+from rnnserve.client.session import Attempts, Resumption
 from rnnserve.v1 import translator_pb2 as pb
 from rnnserve.v1.translator_pb2_grpc import TranslatorServicer, add_TranslatorServicer_to_server
 from tests.serving.live_server import eventually, running_server

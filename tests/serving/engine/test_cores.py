@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from rnnserve.engine.cores import usable_cores
+from rnnserve.engine.engine import usable_cores
 
 
 @pytest.mark.parametrize(

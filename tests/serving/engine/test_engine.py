@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from rnnserve.api.errors import DeadlineError, EngineError, InputError, UnavailableError
+from rnnserve.api.limits import Limits
+from rnnserve.api.options import Options
 from rnnserve.bundle.reader import open_bundle
 from rnnserve.bundle.writer import seal
 from rnnserve.engine.engine import Engine
-from rnnserve.engine.sentence import Sentence
-from rnnserve.errors import DeadlineError, EngineError, InputError, UnavailableError
-from rnnserve.limits import Limits
-from rnnserve.options import Options
+from rnnserve.engine.search import Sentence
 from rnnserve_models.reference import Reference
 from tests.support import bundle_of, tiny_spec
 
@@ -53,7 +53,7 @@ def mixed_sentences(count):
 
 
 def outputs(results):
-    return [[(path.tokens, path.score) for path in decoded.paths] for decoded in results]
+    return [[(path.tokens, path.score) for path in decoded.hypotheses] for decoded in results]
 
 
 @pytest.mark.parametrize("kind", ["fp32", "int8", "shortlist"])
@@ -80,8 +80,8 @@ def test_every_state_follows_its_beam(tmp_path, backend):
     source, options = [9, 4, 17, 2], Options(beam=6, n_best=6, min_length=5, attention=True)
     with running(bundle_of(spec, tmp_path / "bundle"), backend=backend) as engine:
         (decoded,) = engine.submit([Sentence(source, options)]).result()
-    assert len(decoded.paths) == 6
-    for path in decoded.paths:
+    assert len(decoded.hypotheses) == 6
+    for path in decoded.hypotheses:
         table, weights = Reference(spec).force(source, [1, *path.tokens[:-1]])
         expected = table[np.arange(len(table)), path.tokens]
         np.testing.assert_allclose(path.token_log_probabilities, expected, atol=1e-4)
@@ -93,7 +93,7 @@ def test_a_model_that_never_ends_stops_at_a_limit_tied_to_the_source(tmp_path):
     spec.output.bias[2] = -100
     with running(bundle_of(spec, tmp_path / "bundle")) as engine:
         results = engine.submit([Sentence([5] * n, Options()) for n in (2, 1000)]).result()
-    assert [(len(r.paths[0].tokens), r.paths[0].ended) for r in results] == [
+    assert [(len(r.hypotheses[0].tokens), r.hypotheses[0].ended) for r in results] == [
         (26, False),
         (3020, False),
     ]
@@ -102,7 +102,7 @@ def test_a_model_that_never_ends_stops_at_a_limit_tied_to_the_source(tmp_path):
 def test_streamed_tokens_join_to_the_best_path(engine):
     sentences, streamed = mixed_sentences(20), [[] for _ in range(20)]
     future = engine.submit(sentences, on_progress=lambda p: streamed[p.sentence].extend(p.tokens))
-    assert [decoded.paths[0].tokens for decoded in future.result()] == streamed
+    assert [decoded.hypotheses[0].tokens for decoded in future.result()] == streamed
 
 
 @pytest.mark.parametrize("expire", [False, True], ids=["cancelled", "expired"])

@@ -5,11 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rnnserve.engine.request import Request
-from rnnserve.engine.scheduler import ENCODER_BUDGET, Room, Scheduler
-from rnnserve.engine.sentence import Sentence
-from rnnserve.errors import OverloadedError, UnavailableError
-from rnnserve.options import Options
+from rnnserve.api.errors import OverloadedError, UnavailableError
+from rnnserve.api.options import Options
+from rnnserve.engine.scheduler import ENCODER_BUDGET, Request, Scheduler, WorkerState
+from rnnserve.engine.search import Sentence
 
 
 def request_of(count, rows=1, length=3, deadline=None):
@@ -34,9 +33,9 @@ def test_limits_hold_and_every_sentence_starts_once_in_order(actions):
     def admit():
         if not (running or scheduler.waiting):
             return
-        room = Room(4 - len(running), 12 - sum(task.rows for task in running), len(running))
+        room = WorkerState(4 - len(running), 12 - sum(task.rows for task in running), len(running))
         tasks = scheduler.admit(room)
-        assert len(tasks) <= room.slots and sum(task.rows for task in tasks) <= room.rows
+        assert len(tasks) <= room.free_slots and sum(task.rows for task in tasks) <= room.free_rows
         assert len(tasks) == 1 or sum(len(t.sentence.source) for t in tasks) <= ENCODER_BUDGET
         assert tasks or running
         for task in tasks:
@@ -73,13 +72,13 @@ def test_a_large_request_does_not_starve_a_small_one():
     scheduler, large, small = Scheduler(1000), request_of(500), request_of(1)
     scheduler.add(large)
     scheduler.add(small)
-    assert small in [task.request for task in scheduler.admit(Room(2, 99, 0))]
+    assert small in [task.request for task in scheduler.admit(WorkerState(2, 99, 0))]
 
 
 def test_workers_share_a_request():
     scheduler = Scheduler(1000, workers=2)
     scheduler.add(request_of(10))
-    assert [len(scheduler.admit(Room(64, 320, 0))) for _ in range(2)] == [5, 5]
+    assert [len(scheduler.admit(WorkerState(64, 320, 0))) for _ in range(2)] == [5, 5]
 
 
 def test_only_requests_past_their_deadline_are_overdue():
@@ -94,7 +93,7 @@ def test_a_waiting_caller_gets_in_when_there_is_room_and_none_after_closing():
     scheduler.add(request_of(2))
     caller = threading.Thread(target=scheduler.add, args=[request_of(2), True])
     caller.start()
-    scheduler.admit(Room(2, 2, 0))
+    scheduler.admit(WorkerState(2, 2, 0))
     caller.join()
     assert len(scheduler.close()) == 1
     with pytest.raises(UnavailableError):

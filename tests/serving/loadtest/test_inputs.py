@@ -1,8 +1,7 @@
 import pytest
 
-from rnnserve.errors import InputError
-from rnnserve.loadtest.texts import read_texts, sample_texts, shuffled
-from rnnserve.loadtest.trace import Trace, read_trace
+from rnnserve.api.errors import InputError
+from rnnserve.loadtest.inputs import Trace, read_texts, read_trace, sample_texts, shuffled
 
 TEXTS = ["Café, please.", '"Hi," he said.', "One; two."]
 SAVED = {

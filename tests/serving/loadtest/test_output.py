@@ -8,12 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from rnnserve.errors import InputError, UnavailableError
-from rnnserve.loadtest.output.data import read_report, to_csv, to_json
-from rnnserve.loadtest.output.files import Destinations
-from rnnserve.loadtest.output.page import to_html
-from rnnserve.loadtest.output.terminal import summary
+from rnnserve.api.errors import InputError, UnavailableError
+from rnnserve.loadtest.page import to_html
 from rnnserve.loadtest.report import Answer, Mismatch, Verification
+from rnnserve.loadtest.report_files import Destinations, read_report, to_csv, to_json
+from rnnserve.loadtest.wording import summary
 from tests.serving.loadtest.made_up_runs import report_of, run_of
 
 MARKUP = "</title></text></svg>\"'><script>document.body.remove()</script><img src=x> &amp; é"

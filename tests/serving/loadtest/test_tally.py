@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hdrh.histogram import HdrHistogram
 
-from rnnserve.errors import InputError
+from rnnserve.api.errors import InputError
 from rnnserve.loadtest.calls import Reply
 from rnnserve.loadtest.objectives import ErrorObjective, LatencyObjective, parse_objectives
 from rnnserve.loadtest.report import PERCENTILES

@@ -11,10 +11,10 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 from rnnserve import Client, InputError, UnavailableError
-from rnnserve.credentials import read_api_keys, read_authorities, read_identity
-from rnnserve.server.grpc_reflection import SERVICE_NAMES as REFLECTION
-from rnnserve.server.grpc_translator import SERVICE as TRANSLATOR
-from rnnserve.server.inference_messages import SERVICE as INFERENCE
+from rnnserve.rpc.credentials import read_api_keys, read_authorities, read_identity
+from rnnserve.server.grpc_inference import SERVICE as INFERENCE
+from rnnserve.server.grpc_listener import SERVICE_NAMES as REFLECTION
+from rnnserve.server.grpc_routes import SERVICE as TRANSLATOR
 from tests.serving.live_server import running_server
 from tests.serving.server.calling import TEXTS, failed_start, health, http, triton_input
 

@@ -101,5 +101,5 @@ def test_a_wrong_request_is_told_its_fault(server, tensor, raw, fields, cause):
 
 @pytest.mark.parametrize("step", [1, -1])
 def test_the_server_and_tritonclient_share_a_process(step):
-    modules = ["rnnserve.server.inference_messages", "tritonclient.grpc"][::step]
+    modules = ["rnnserve.server.grpc_inference", "tritonclient.grpc"][::step]
     subprocess.run([sys.executable, "-c", f"import {', '.join(modules)}"], check=True)

@@ -14,8 +14,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from rnnserve import AsyncClient, Client, InputError, Limits, Options, UnavailableError, results
-from rnnserve.info import ModelInfo
+from rnnserve import AsyncClient, Client, InputError, Limits, Options, UnavailableError
+from rnnserve.api import results
+from rnnserve.api.results import ModelInfo
 from rnnserve.v1 import translator_pb2 as pb
 from rnnserve.v1.translator_pb2_grpc import TranslatorStub
 from tests.serving.server.calling import TEXTS, health, sentences, untimed

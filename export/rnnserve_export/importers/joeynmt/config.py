@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers.base import find_beside
 from rnnserve_export.readers.checkpoint import CheckpointFile
 from rnnserve_export.readers.configs import read_config

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from rnnserve.api.errors import CheckpointError
 from rnnserve.bundle.manifest import Tokenizer
-from rnnserve.errors import CheckpointError
 from rnnserve_export.imported import Side
 from rnnserve_export.importers.base import (
     Overrides,

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct, field
 
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers.base import unreadable, unsupported
 from rnnserve_export.readers.checkpoint import CheckpointFile
 from rnnserve_export.readers.configs import parse_yaml, read_config

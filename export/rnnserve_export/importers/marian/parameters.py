@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers.marian.options import EMBEDDED, Options
 from rnnserve_export.importers.weights import Weights
 from rnnserve_export.readers.checkpoint import CheckpointFile

@@ -2,14 +2,13 @@
 
 from typing import Any, NamedTuple
 
+from rnnserve.api.errors import CheckpointError
 from rnnserve.bundle.manifest import SearchRule
-from rnnserve.errors import CheckpointError
 from rnnserve_export.imported import Imported
 from rnnserve_export.importers.base import Overrides, find_beside, unreadable, unsupported
-from rnnserve_export.importers.opennmt.network import read_network, tied
+from rnnserve_export.importers.opennmt.network import read_network, read_shards, shard_stem, tied
+from rnnserve_export.importers.opennmt.options import check_supported
 from rnnserve_export.importers.opennmt.search import read_decoding
-from rnnserve_export.importers.opennmt.shards import read_shards, shard_stem
-from rnnserve_export.importers.opennmt.support import check_supported
 from rnnserve_export.importers.opennmt.transforms import Split, Transforms
 from rnnserve_export.importers.opennmt.vocabularies import (
     Specials,

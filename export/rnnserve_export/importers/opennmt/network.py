@@ -1,12 +1,16 @@
 """The recurrent network that OpenNMT-py and Eole share. Its tensors' names tell its wiring."""
 
+import re
 from dataclasses import replace
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
+from rnnserve_export.importers.base import unreadable
 from rnnserve_export.importers.weights import Weights
+from rnnserve_export.readers.checkpoint import CheckpointFile, read_checkpoint_file
 from rnnserve_models.spec import (
     Array,
     Attention,
@@ -20,6 +24,8 @@ from rnnserve_models.spec import (
     Readout,
     Summary,
 )
+
+_ENDING = re.compile(r"(\.\d+)?\.safetensors$")
 
 
 def read_network(
@@ -97,3 +103,23 @@ def _first_state(
         Linear(whole[rows].copy(), np.tile(bias, directions)[rows].copy()),
         "relu",
     )
+
+
+def shard_stem(path: Path) -> str:
+    return _ENDING.sub("", path.name)
+
+
+def read_shards(checkpoint: CheckpointFile, stem: str) -> dict[str, Any]:
+    """Every `STEM.safetensors` and `STEM.NN.safetensors` in the checkpoint's folder."""
+    paths = [p for p in sorted(checkpoint.folder.glob("*.safetensors")) if shard_stem(p) == stem]
+    if not paths:
+        raise CheckpointError(
+            f"{checkpoint.path} holds no weights. Put its {stem}.*.safetensors files beside it."
+        )
+    tensors: dict[str, Any] = {}
+    for path in paths:
+        shard = checkpoint if path == checkpoint.path else read_checkpoint_file(path)
+        if shard.format != "safetensors":
+            raise unreadable(path, "a shard of the weights", shard.format)
+        tensors |= shard.content
+    return tensors

@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from rnnserve.api.errors import CheckpointError
 from rnnserve.bundle.manifest import Tokenizer
-from rnnserve.errors import CheckpointError
-from rnnserve.text.codec import Codec
+from rnnserve.tokenizers.codec import Codec
 from rnnserve_export.imported import Side
 from rnnserve_export.importers.base import (
     Overrides,

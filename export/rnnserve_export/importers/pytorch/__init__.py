@@ -1,7 +1,7 @@
 """Anyone's own PyTorch model: a file of tensors, and a YAML map of their names and wiring."""
 
+from rnnserve.api.errors import CheckpointError
 from rnnserve.bundle.manifest import Decoding
-from rnnserve.errors import CheckpointError
 from rnnserve_export.imported import Imported
 from rnnserve_export.importers.base import Overrides
 from rnnserve_export.importers.pytorch.map_file import find_map, read_map

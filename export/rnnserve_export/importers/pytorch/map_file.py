@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, inspect
 
+from rnnserve.api.errors import CheckpointError, InputError
+from rnnserve.api.text_files import read_text
 from rnnserve.bundle.manifest import Size
-from rnnserve.errors import CheckpointError, InputError
-from rnnserve.text.lines import read_text
 from rnnserve_export.importers.base import TokenizerKind
 from rnnserve_export.readers.configs import read_config
 from rnnserve_models.spec import Activation, Feature, Wiring

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rnnserve.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers.pytorch.map_file import LinearName, Map, map_error
 from rnnserve_export.importers.weights import Weights
 from rnnserve_export.readers.checkpoint import CheckpointFile

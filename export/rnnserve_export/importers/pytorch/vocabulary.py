@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rnnserve.api.errors import CheckpointError
 from rnnserve.bundle.manifest import Tokenizer
-from rnnserve.errors import CheckpointError
 from rnnserve_export.imported import Side
 from rnnserve_export.importers.base import Overrides, SideName, unreadable
 from rnnserve_export.importers.pytorch.map_file import InCheckpoint, Map, Token, map_error

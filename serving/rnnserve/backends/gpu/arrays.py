@@ -4,11 +4,11 @@ import math
 import sys
 from typing import Any, Protocol
 
-from rnnserve.backends.gpu.precision import Precision
+from rnnserve.api.errors import InputError
 from rnnserve.backends.gpu.requirements import require_module
-from rnnserve.errors import InputError
+from rnnserve.backends.gpu.shapes import GpuPrecision
 
-_PRECISIONS: dict[str, Precision] = {"float32": "fp32", "float16": "fp16"}
+_PRECISIONS: dict[str, GpuPrecision] = {"float32": "fp32", "float16": "fp16"}
 
 
 class _Library(Protocol):

@@ -23,9 +23,8 @@ from rnnserve.backends.gpu.buffers import (
 )
 from rnnserve.backends.gpu.device import Device
 from rnnserve.backends.gpu.kernels import DecodingKernels, Selection
-from rnnserve.backends.gpu.precision import TOLERANCE, Precision
-from rnnserve.backends.gpu.stream import Stream
-from rnnserve.backends.gpu.transfers import Transfer
+from rnnserve.backends.gpu.shapes import TOLERANCE, GpuPrecision
+from rnnserve.backends.gpu.stream import Stream, Transfer
 from rnnserve.bundle import graph_names as names
 from rnnserve.bundle.manifest import Capacity, Model
 
@@ -46,7 +45,7 @@ class GpuBackend:
         device: Device,
         model: Model,
         capacity: Capacity,
-        precision: Precision,
+        precision: GpuPrecision,
         open_runner: Callable[[Buffers], Runner],
     ) -> None:
         self._device, self._model, self._capacity = device, model, capacity

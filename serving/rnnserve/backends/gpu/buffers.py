@@ -8,9 +8,8 @@ import numpy as np
 
 from rnnserve.backends.gpu import shapes
 from rnnserve.backends.gpu.kernels import State, state_table
-from rnnserve.backends.gpu.precision import FLOATS, Precision
-from rnnserve.backends.gpu.stream import Stream
-from rnnserve.backends.gpu.transfers import Transfer
+from rnnserve.backends.gpu.shapes import FLOATS, GpuPrecision
+from rnnserve.backends.gpu.stream import Stream, Transfer
 from rnnserve.bundle import graph_names as names
 from rnnserve.bundle.manifest import Capacity, Model
 
@@ -38,7 +37,7 @@ Tensors = Mapping[str, Tensor]
 
 class Buffers:
     def __init__(
-        self, stream: Stream, model: Model, capacity: Capacity, precision: Precision
+        self, stream: Stream, model: Model, capacity: Capacity, precision: GpuPrecision
     ) -> None:
         self.stream, self.capacity, self.precision = stream, capacity, precision
         rows, length = capacity.rows, capacity.source_length
@@ -56,7 +55,7 @@ class Buffers:
         for index, size in enumerate(model.state_sizes):
             per_row[names.next_state(index)] = self.floats(rows, size)
         per_row[names.LOGITS] = self.logits = self.floats(rows, model.target_vocabulary)
-        per_row[names.WEIGHTS] = self.weights = self._allocate(np.float32, rows, length)
+        per_row[names.ATTENTION_WEIGHTS] = self.weights = self._allocate(np.float32, rows, length)
         self.scratch = self._allocate(np.float32, rows, model.target_vocabulary)
 
         self.arrivals = Transfer(stream, {})

@@ -8,8 +8,8 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from rnnserve.api.errors import EngineError, UnavailableError
 from rnnserve.backends.gpu.nvrtc import compile_file
-from rnnserve.errors import EngineError, UnavailableError
 
 
 def call(function: str, *arguments: Any) -> Any:

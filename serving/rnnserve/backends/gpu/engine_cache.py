@@ -16,9 +16,9 @@ from typing import IO, NamedTuple
 import msgspec
 import platformdirs
 
-from rnnserve.backends.gpu.precision import Precision
+from rnnserve.api.errors import UnavailableError
+from rnnserve.backends.gpu.shapes import GpuPrecision
 from rnnserve.bundle.reader import Bundle
-from rnnserve.errors import UnavailableError
 
 _FORMAT = 1  # raise it when older engines no longer fit the plugin or the buffers
 _RECORD, _ENCODER, _STEP = "record.json", "encoder.engine", "step.engine"
@@ -35,7 +35,7 @@ class Record(msgspec.Struct, frozen=True):
     target: Target
     checksum: str
     folder: str  # where the bundle was, which only serves to name a stale entry
-    precision: Precision
+    precision: GpuPrecision
     plugin: bool
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rnnserve.backends.gpu.device import Device
 from rnnserve.backends.gpu.nvrtc import ATTENTION, DECODING
-from rnnserve.backends.gpu.precision import Precision
+from rnnserve.backends.gpu.shapes import GpuPrecision
 
 _ATTENTION_THREADS, _GROUP = 512, 8
 _DECODING_THREADS = 256
@@ -63,7 +63,7 @@ class State(NamedTuple):
 
 
 class AttentionKernel:
-    def __init__(self, device: Device, precision: Precision, *, additive: bool) -> None:
+    def __init__(self, device: Device, precision: GpuPrecision, *, additive: bool) -> None:
         score = "additive" if additive else "dot"
         self._kernel = device.kernel(ATTENTION, f"{score}_attention_{precision}")
 
@@ -77,7 +77,7 @@ class AttentionKernel:
 
 
 class DecodingKernels:
-    def __init__(self, device: Device, precision: Precision, stream: int) -> None:
+    def __init__(self, device: Device, precision: GpuPrecision, stream: int) -> None:
         self._stream = stream
         self._copy = device.kernel(DECODING, "copy_rows")
         self._gather = device.kernel(DECODING, "gather_states")

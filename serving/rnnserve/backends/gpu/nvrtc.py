@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
-from rnnserve.errors import UnavailableError, missing_extra
+from rnnserve.api.errors import UnavailableError, missing_extra
 
 ATTENTION, DECODING = "attention.cu", "decoding.cu"
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import tensorrt as trt
 
+from rnnserve.api.errors import UnavailableError
 from rnnserve.backends.gpu.device import open_device
 from rnnserve.backends.gpu.kernels import Attention, AttentionKernel
-from rnnserve.backends.gpu.precision import Precision
+from rnnserve.backends.gpu.shapes import GpuPrecision
 from rnnserve.bundle import graph_names as names
-from rnnserve.errors import UnavailableError
 
-_PRECISIONS: dict[Any, Precision] = {trt.DataType.FLOAT: "fp32", trt.DataType.HALF: "fp16"}
+_PRECISIONS: dict[Any, GpuPrecision] = {trt.DataType.FLOAT: "fp32", trt.DataType.HALF: "fp16"}
 _QUERY, _KEYS, _VALUES = range(3)
 
 

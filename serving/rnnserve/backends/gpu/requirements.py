@@ -4,7 +4,7 @@ import ctypes
 import importlib.util
 import sys
 
-from rnnserve.errors import UnavailableError, missing_extra
+from rnnserve.api.errors import UnavailableError, missing_extra
 
 DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 

@@ -3,18 +3,17 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnserve.api.errors import EngineError
 from rnnserve.backends.gpu.device import Device
 from rnnserve.backends.gpu.kernels import Attention, AttentionKernel
-from rnnserve.backends.gpu.precision import FLOATS, Precision
-from rnnserve.backends.gpu.stream import Stream
-from rnnserve.backends.gpu.transfers import Transfer
-from rnnserve.errors import EngineError
+from rnnserve.backends.gpu.shapes import FLOATS, GpuPrecision
+from rnnserve.backends.gpu.stream import Stream, Transfer
 
-_TOLERANCE: dict[Precision, float] = {"fp32": 1e-4, "fp16": 2e-3}
+_TOLERANCE: dict[GpuPrecision, float] = {"fp32": 1e-4, "fp16": 2e-3}
 _SLOTS, _POSITIONS, _KEY_SIZE, _VALUE_SIZE = 2, 70, 136, 45
 
 
-def check_kernel(device: Device, precision: Precision) -> float:
+def check_kernel(device: Device, precision: GpuPrecision) -> float:
     """Returns the context's largest error, or raises if that is too large."""
     slot, length = np.array([[1, 1, 1, 0], [_POSITIONS] * 3 + [9]], np.int32)
     shapes = {

@@ -1,8 +1,18 @@
-"""The shapes that a GPU back end runs, which are also the shapes that engines are built for."""
+"""The precisions and shapes that a GPU back end runs, and that engines are built for."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import numpy as np
+
+from rnnserve.backends.contract import CPU_TOLERANCE
 from rnnserve.bundle.manifest import Capacity
+
+GpuPrecision = Literal["fp32", "fp16"]
+
+FLOATS: dict[GpuPrecision, type[np.generic]] = {"fp32": np.float32, "fp16": np.float16}
+
+# How far a log-probability may be from the CPU's. An fp16 logit of 16 alone rounds by 0.008.
+TOLERANCE: dict[GpuPrecision, float] = {"fp32": CPU_TOLERANCE["fp32"], "fp16": 0.1}
 
 _LARGEST_ENCODER_BATCH = 64  # its activations are reserved for this many longest sentences
 _USUAL_ENCODER_BATCH = 16

@@ -1,4 +1,4 @@
-"""A CUDA stream, with the memory and graphs that live as long as it does.
+"""A CUDA stream, the memory and graphs that live as long as it does, and copies to and from it.
 
 Every method needs the device to be current. Addresses are plain integers.
 """
@@ -6,19 +6,23 @@ Every method needs the device to be current. Addresses are plain integers.
 import ctypes
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from rnnserve.api.errors import EngineError
 from rnnserve.backends.gpu.device import Device, call
-from rnnserve.errors import EngineError
 
 Bytes = NDArray[np.uint8]
+
+_ALIGNMENT = 256  # TensorRT asks this of every tensor
+
+Layout = Mapping[str, tuple[DTypeLike, int]]  # each array's type and length
 
 
 class Stream:
@@ -98,3 +102,50 @@ def _release(device: Device, handle: int, owned: list[tuple[str, Any]]) -> None:
             getattr(driver, function)(resource)
     # Kept for reuse, since an ONNX Runtime session that knows it may be destroyed after this.
     device.idle_streams.append(handle)
+
+
+class Transfer:
+    """Named arrays in pinned memory, mirrored at `addresses` on the device.
+
+    Copies are asynchronous: leave the arrays alone until the stream has been synchronised.
+    """
+
+    def __init__(self, stream: Stream, layout: Layout) -> None:
+        self._stream = stream
+        self._layout: Layout | None = None
+        self._host = np.zeros(0, np.uint8)
+        self.arrays: dict[str, NDArray[Any]] = {}
+        self.addresses: dict[str, int] = {}
+        self.arrange(layout)
+
+    def arrange(self, layout: Layout) -> None:
+        """Lays the arrays out anew. This moves them, so never do it to a graph's inputs."""
+        if layout == self._layout:
+            return
+        spans, end = {}, 0
+        for name, (kind, length) in layout.items():
+            start = end + -end % _ALIGNMENT
+            end = start + np.dtype(kind).itemsize * length
+            spans[name] = slice(start, end)
+        if end >= len(self._host):
+            # Doubling keeps the outgrown blocks, which stay with the stream, below the newest.
+            size = max(end + 1, 2 * len(self._host))
+            self._device = self._stream.allocate(size)
+            self._host = self._stream.pin(size)
+        self._layout, self._used = layout, self._host[:end]
+        self.arrays = {name: self._host[span].view(layout[name][0]) for name, span in spans.items()}
+        self.addresses = {name: self._device + span.start for name, span in spans.items()}
+
+    def send(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Arranges for these one-dimensional arrays, and uploads them."""
+        self.arrange({name: (array.dtype, len(array)) for name, array in arrays.items()})
+        for name, array in arrays.items():
+            self.arrays[name][:] = array
+        self.upload()
+
+    def upload(self) -> None:
+        if len(self._used):
+            self._stream.upload(self._device, self._used)
+
+    def download(self) -> None:
+        self._stream.download(self._used, self._device)

@@ -6,7 +6,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from rnnserve.errors import EngineError
+from rnnserve.api.errors import EngineError
 
 _log = logging.getLogger(__name__)
 

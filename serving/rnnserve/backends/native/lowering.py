@@ -1,7 +1,7 @@
 """Turns an ONNX graph of the closed set of operators that export writes into instructions.
 
-A value is coarse while it depends only on a step's states, so hypotheses with the same parent
-share it. The encoder's rows are packed and never padded, so its masks fall away.
+A value that depends only on a step's states is `shared`: it is computed once for all hypotheses
+with the same parent. The encoder's rows are packed and never padded, so its masks fall away.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnserve._kernels import Instruction, Matrix, Op, Program, Table
 from rnnserve.backends.contract import Floats
 from rnnserve.bundle import graph_names as names
 from rnnserve.bundle.onnx_messages import GraphProto, NodeProto, TensorProto
+from rnnserve.compiled import Instruction, Matrix, Op, Program, Table
 
 _ELEMENTWISE = {"Add": Op.ADD, "Tanh": Op.TANH, "Relu": Op.RELU}
 _GATES = {"GruGates": Op.GRU, "LstmGates": Op.LSTM}
@@ -27,7 +27,7 @@ class View(NamedTuple):
     buffer: int
     column: int
     width: int
-    coarse: bool
+    shared: bool
 
 
 class Lowering:
@@ -50,7 +50,7 @@ class Lowering:
 
     def step(self, state_sizes: Sequence[int]) -> tuple[Program, Matrix]:
         """The program up to the output layer, and that layer."""
-        inputs = [self._allocate(size, coarse=True) for size in state_sizes]
+        inputs = [self._allocate(size, shared=True) for size in state_sizes]
         self._views |= {names.state(index): view for index, view in enumerate(inputs)}
         producers = {node.output[0]: node for node in self._graph.node}
         rename = producers[names.LOGITS]
@@ -105,14 +105,14 @@ class Lowering:
                     for index, size in enumerate(sizes)
                 ]
             case "ZeroState":
-                return self._emit(Op.ZERO, [], [self._tensors[inputs[1]].dims[1]], coarse=True)
+                return self._emit(Op.ZERO, [], [self._tensors[inputs[1]].dims[1]], shared=True)
             case "MaskedMean":
                 x = self._view(inputs[0])
-                return self._emit(Op.MEAN, [x], [x.width], coarse=True)
+                return self._emit(Op.MEAN, [x], [x.width], shared=True)
             case "Scan":
                 return self._scan(node)
             case "Identity":
-                return [] if node.output[0] == names.WEIGHTS else [self._view(inputs[0])]
+                return [] if node.output[0] == names.ATTENTION_WEIGHTS else [self._view(inputs[0])]
             case "Where" if inputs[0] not in self._views:
                 return [self._view(inputs[1])]
             case "ValidPositions":
@@ -130,26 +130,26 @@ class Lowering:
             self._views[name] = self._look_up(Op.LOOK_UP, Table(self._embeddings[name], None))
         return self._views[name]
 
-    def _allocate(self, width: int, *, coarse: bool) -> View:
+    def _allocate(self, width: int, *, shared: bool) -> View:
         self._widths.append(width)
-        return View(len(self._widths) - 1, 0, width, coarse)
+        return View(len(self._widths) - 1, 0, width, shared)
 
     def _emit(
         self,
         op: Op,
         inputs: list[View],
         widths: list[int],
-        coarse: bool | None = None,
+        shared: bool | None = None,
         **extra: Any,
     ) -> list[View]:
-        if coarse is None:
-            coarse = all(view.coarse for view in inputs)
-        outputs = [self._allocate(width, coarse=coarse) for width in widths]
+        if shared is None:
+            shared = all(view.shared for view in inputs)
+        outputs = [self._allocate(width, shared=shared) for width in widths]
         self._instructions.append(Instruction(op, outputs, inputs, **extra))
         return outputs
 
     def _look_up(self, op: Op, table: Table) -> View:
-        return self._emit(op, [], [table.width], coarse=False, table=table)[0]
+        return self._emit(op, [], [table.width], shared=False, table=table)[0]
 
     def _linear(self, x: str, matrix: Matrix) -> View:
         if x in self._embeddings:
@@ -157,11 +157,11 @@ class Lowering:
         return self._emit(Op.LINEAR, [self._view(x)], [matrix.outputs], matrix=matrix)[0]
 
     def _per_hypothesis(self, view: View) -> View:
-        return self._emit(Op.COPY, [view], [view.width], coarse=False)[0] if view.coarse else view
+        return self._emit(Op.COPY, [view], [view.width], shared=False)[0] if view.shared else view
 
     def _concatenate(self, parts: list[View]) -> View:
-        coarse = all(part.coarse for part in parts)
-        whole = self._allocate(sum(part.width for part in parts), coarse=coarse)
+        shared = all(part.shared for part in parts)
+        whole = self._allocate(sum(part.width for part in parts), shared=shared)
         column = 0
         for part in parts:
             target = whole._replace(column=column, width=part.width)
@@ -173,7 +173,7 @@ class Lowering:
         attributes = {attribute.name: attribute for attribute in node.attribute}
         body = attributes["body"].g
         *states, sequence = map(self._view, node.input[:-1])  # the last input is the mask
-        position = self._allocate(sequence.width, coarse=True)
+        position = self._allocate(sequence.width, shared=True)
         self._views.update(
             zip((port.name for port in body.input), [*states, position], strict=False)
         )

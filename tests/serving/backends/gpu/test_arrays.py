@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from rnnserve.api.errors import InputError
 from rnnserve.backends.gpu.arrays import additive_attention
-from rnnserve.errors import InputError
 
 torch = pytest.importorskip("torch")
 

@@ -9,13 +9,13 @@ import msgspec
 import numpy as np
 import pytest
 
+from rnnserve.api.errors import EngineError, UnavailableError
 from rnnserve.backends.choice import open_backends
 from rnnserve.backends.contract import FIRST_STEP, Arrival, Rows
 from rnnserve.backends.gpu import shapes
+from rnnserve.backends.probes import check_probes
 from rnnserve.bundle.manifest import Capacity
 from rnnserve.bundle.reader import open_bundle
-from rnnserve.errors import EngineError, UnavailableError
-from rnnserve.probes import check_probes
 from tests.serving.backends.models import CAPACITY
 
 

@@ -2,9 +2,9 @@ from importlib import metadata
 
 from click.testing import CliRunner
 
-from rnnserve import _kernels
 from rnnserve.backends.gpu import requirements
 from rnnserve.cli.doctor import doctor
+from rnnserve.compiled import _kernels
 
 
 def report():

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from rnnserve.errors import UnavailableError
+from rnnserve.api.errors import UnavailableError
 
 pytest.importorskip("cuda.bindings")
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from rnnserve.backends.weights import read_graph
 from rnnserve.bundle import graph_names as names
 from rnnserve.bundle.manifest import STEP
+from rnnserve.bundle.weights import read_graph
 from tests.serving.backends.expected import softmax
 from tests.serving.backends.gpu.host.runtimes import create_plugin, describe, real_tensorrt
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from rnnserve.errors import EngineError
+from rnnserve.api.errors import EngineError
 from tests.gpu.subprocesses import KERNEL_TESTS, ROOT, assert_all_pass, run_pytest
 from tests.serving.backends.gpu.host.shim import KERNELS, build_shim, sanitizer_environment
 

@@ -1,0 +1,1 @@
+"""What the clients and the server share: messages to and from the wire, and credentials."""

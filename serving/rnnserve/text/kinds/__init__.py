@@ -1,1 +1,0 @@
-"""One module per kind of tokenizer in the manifest."""

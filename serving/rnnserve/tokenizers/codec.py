@@ -1,0 +1,183 @@
+"""One side's whole way between text and token ids, as its toolkit goes it."""
+
+import importlib
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+
+from rnnserve.api.errors import BundleError, InputError
+from rnnserve.bundle.manifest import Tokenizer
+from rnnserve.tokenizers import normalise
+from rnnserve.tokenizers.base import Splitter
+
+if TYPE_CHECKING:
+    from rnnserve.bundle.reader import Bundle
+    from rnnserve.tokenizers.moses import Moses
+
+SideName = Literal["source", "target"]
+
+# Imported when used, so that a model pays only for its own tokenizer's library.
+_SPLITTERS = {
+    "sentencepiece": ("sentencepiece", "SentencePiece"),
+    "bpe": ("bpe", "Bpe"),
+    "opennmt": ("opennmt", "OpenNmt"),
+    "characters": ("plain", "Characters"),
+    "words": ("plain", "Words"),
+    "none": ("plain", "Words"),
+}
+
+
+class Codec:
+    """Safe to share between threads. The constructor raises ValueError if its parts do not fit."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        tokens: Sequence[str],
+        subwords: bytes | None = None,
+        end: int | None = None,
+    ) -> None:
+        named = (tokenizer.unknown or 0, end or 0, *tokenizer.prefix, *tokenizer.suffix)
+        if max(named) >= len(tokens):
+            raise ValueError(f"it names token {max(named)} in a vocabulary of {len(tokens)}")
+        module, name = _SPLITTERS[tokenizer.kind]
+        splitter = getattr(importlib.import_module(f"rnnserve.tokenizers.{module}"), name)
+        self.splitter: Splitter = splitter(tokenizer.settings, tokens, subwords)
+        self.tokenizer = tokenizer
+        self.tokens = tokens
+        self._end = end
+        self._settings = settings = self.splitter.settings
+        self._ids = {token: index for index, token in enumerate(tokens)}  # the last twin wins
+        if end is not None:  # or a prefix or target that spells it would end there
+            self._ids.pop(tokens[end], None)
+        self._hidden = frozenset(settings.hidden)
+        protected = "|".join(map(re.escape, settings.protected))
+        self._protected = re.compile(f"({protected})") if protected else None
+        self._moses: Moses | None = None
+        if tokenizer.moses is not None:
+            from rnnserve.tokenizers import moses
+
+            self._moses = moses.Moses(tokenizer.moses, settings)
+
+    @property
+    def language(self) -> str:
+        return self._settings.language or self.tokenizer.moses or "en"
+
+    def encode(self, text: str) -> list[int]:
+        """Ids between the tokenizer's prefix and suffix."""
+        return self.enclose(self.look_up(self.split(text)))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.join(self.spell(ids))
+
+    def split(self, text: str) -> list[str]:
+        """The pieces of a text, whether or not the vocabulary has them."""
+        text = text.strip()
+        if not normalise.is_plain(text):
+            text = normalise.repair(text, self._split, self._ids)
+        return self._split(text) if text else []
+
+    def look_up(self, pieces: list[str]) -> list[int]:
+        find, unknown = self._ids.get, self.tokenizer.unknown
+        if unknown is not None:
+            return [find(piece, unknown) for piece in pieces]
+        try:
+            return [self._ids[piece] for piece in pieces]
+        except KeyError as error:
+            raise InputError(
+                f"{error.args[0][:40]!r} is not in the vocabulary, "
+                "and this model has no token for unknown text."
+            ) from None
+
+    def enclose(self, ids: list[int]) -> list[int]:
+        return [*self.tokenizer.prefix, *ids, *self.tokenizer.suffix]
+
+    def spell(self, ids: Iterable[int]) -> list[str]:
+        """The pieces of these ids, without a final end token."""
+        ids = list(ids)
+        if ids and ids[-1] == self._end:
+            ids.pop()
+        tokens = self.tokens
+        return [tokens[token] for token in ids]
+
+    def join(self, pieces: list[str]) -> str:
+        return self._finish(self.splitter.join(self._visible(pieces))) or self._settings.empty
+
+    def settled(self, pieces: list[str]) -> str:
+        """Text that starts `join(pieces + more)`, whatever `more` is."""
+        pieces = self._visible(pieces)
+        text = self.splitter.join(pieces[: self.splitter.settled(pieces)])
+        return self._finish(self._moses.settled(text) if self._moses else text).rstrip()
+
+    def surface(self, pieces: list[str]) -> str:
+        """Pieces without their marks. Moses's escapes stay, since one may span many pieces."""
+        return self.splitter.join(self._visible(pieces)).strip()
+
+    def _split(self, text: str) -> list[str]:
+        if self._settings.normalize:
+            text = normalise.joeynmt_input(text)
+        if self._moses:
+            text = self._moses.tokenize(text)
+        if self.tokenizer.lowercase:
+            text = text.lower()
+        if self._settings.split == "whitespace":
+            text = " ".join(text.split())
+        if self._protected is None:
+            return self.splitter.split(text)
+        pieces: list[str] = []
+        for index, part in enumerate(self._protected.split(text)):
+            if part:
+                pieces += [part] if index % 2 else self.splitter.split(part)
+        return pieces
+
+    def _visible(self, pieces: list[str]) -> list[str]:
+        return [piece for piece in pieces if piece not in self._hidden] if self._hidden else pieces
+
+    def _finish(self, text: str) -> str:
+        if self._moses:
+            text = self._moses.detokenize(text)
+        return normalise.joeynmt_spacing(text) if self._settings.normalize else text
+
+
+def save_side(folder: Path, side: SideName, tokens: Sequence[str], subwords: bytes | None) -> None:
+    try:
+        vocabulary = msgspec.json.encode(list(tokens))
+    except UnicodeEncodeError:
+        raise BundleError(f"the {side} vocabulary holds a token that is not valid text.") from None
+    (folder / f"{side}.vocabulary.json").write_bytes(vocabulary)
+    if subwords is not None:
+        (folder / f"{side}.subwords").write_bytes(subwords)
+
+
+def load_codec(bundle: "Bundle", side: SideName) -> Codec:
+    manifest = bundle.manifest
+    if side == "source":
+        tokenizer, size, end = manifest.source, manifest.model.source_vocabulary, None
+    else:
+        tokenizer, size = manifest.target, manifest.model.target_vocabulary
+        end = manifest.decoding.end
+    vocabulary, model = f"{side}.vocabulary.json", f"{side}.subwords"
+    try:
+        tokens = _read_tokens(bundle.file(vocabulary), size)
+        if side == "target":  # toolkits pad the output layer to a round size
+            tokens += [""] * (size - len(tokens))
+        subwords = bundle.file(model).read_bytes() if model in manifest.files else None
+        return Codec(tokenizer, tokens, subwords, end)
+    except (ValueError, msgspec.MsgspecError, OSError) as error:
+        raise BundleError(
+            f"the {side} tokenizer of {bundle.path} cannot be used: {str(error).rstrip('.')}. "
+            "Export the bundle again, with the files that the model was trained with."
+        ) from None
+
+
+def _read_tokens(path: Path, size: int) -> list[str]:
+    try:
+        tokens = msgspec.json.decode(path.read_bytes(), type=list[str])
+    except (msgspec.MsgspecError, UnicodeDecodeError):
+        raise ValueError(f"{path.name} is not a JSON list of tokens") from None
+    if not 0 < len(tokens) <= size:
+        raise ValueError(f"{path.name} has {len(tokens)} tokens, but the model has {size}")
+    return tokens

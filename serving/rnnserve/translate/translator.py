@@ -1,0 +1,250 @@
+"""Text in, text out: the Python API, which the command line and the server also run."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+from rnnserve.api.errors import InputError
+from rnnserve.api.limits import Limits, too_many_sentences
+from rnnserve.api.options import Options, merge_options
+from rnnserve.api.results import Score, Translation
+from rnnserve.bundle.demo import demo_bundle
+from rnnserve.bundle.manifest import Decoding
+from rnnserve.bundle.reader import open_bundle
+from rnnserve.engine.engine import Engine
+from rnnserve.engine.search import Decoded, Progress, Sentence, search_settings
+from rnnserve.tokenizers.codec import load_codec
+from rnnserve.translate.jobs import Job, StreamJob
+from rnnserve.translate.passage import Codecs, Passage, source_pieces, target_pieces
+
+MAX_ATTENTION_WEIGHTS = 10_000_000
+
+
+class Translator:
+    """A bundle, or the English to French demo, loaded in this process.
+
+    Threads may share one: their sentences are decoded together, and each gets what it would alone.
+    """
+
+    def __init__(
+        self,
+        bundle: str | os.PathLike[str] | None = None,
+        *,
+        backend: str = "auto",
+        threads: int | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        self.bundle = open_bundle(demo_bundle() if bundle is None else Path(bundle))
+        self._codecs = Codecs(load_codec(self.bundle, "source"), load_codec(self.bundle, "target"))
+        self.engine = Engine(
+            self.bundle, backend=backend, threads=threads, limits=limits or Limits()
+        )
+        self.limits: Limits = self.engine.limits
+
+    def translate(
+        self, texts: Iterable[str], options: Options | None = None, **fields: Any
+    ) -> list[Translation]:
+        """One translation per text, in order. Keyword arguments are fields of `Options`."""
+        return self.submit(texts, merge_options(options, fields), wait=True).result()
+
+    def stream(
+        self, text: str, options: Options | None = None, **fields: Any
+    ) -> Generator[str, None, Translation]:
+        """Chunks that join to the text of `translate`. Closing the generator cancels the rest."""
+        news = threading.Event()
+        job = self.submit_stream(text, merge_options(options, fields), news.set, wait=True)
+        try:
+            done = False
+            while not done:
+                news.wait()
+                news.clear()
+                done = job.future.done()
+                if chunk := job.read():
+                    yield chunk
+            return job.result()
+        finally:
+            job.future.cancel()
+
+    def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[Score]:
+        """The log-probability of each target as the translation of its source."""
+        return self.submit_score(sources, targets, wait=True).result()
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # The forms below return once the work is queued. A deadline is a time of `time.monotonic`.
+    # If the queue is full they raise OverloadedError, or with `wait` block until there is room.
+
+    def submit(
+        self,
+        texts: Iterable[str],
+        options: Options,
+        *,
+        deadline: float | None = None,
+        wait: bool = False,
+    ) -> Job[list[Translation]]:
+        passages, sentences = self._prepare(take_texts(texts, self.limits), options)
+
+        def finish(decoded: list[Decoded]) -> list[Translation]:
+            rest = iter(decoded)
+            return [p.translation(list(islice(rest, len(p.segments)))) for p in passages]
+
+        return Job(self.engine.submit(sentences, deadline=deadline, wait=wait), finish)
+
+    def submit_stream(
+        self,
+        text: str,
+        options: Options,
+        notify: Callable[[], object],
+        *,
+        deadline: float | None = None,
+        wait: bool = False,
+    ) -> StreamJob:
+        """`notify` is called, on the engine's thread, when the job may have more to read."""
+        (passage,), sentences = self._prepare([text], options)
+        news: deque[Progress] = deque()
+
+        def on_progress(progress: Progress) -> None:
+            news.append(progress)
+            notify()
+
+        future = self.engine.submit(
+            sentences, deadline=deadline, on_progress=on_progress, wait=wait
+        )
+        future.add_done_callback(lambda _: notify())
+        return StreamJob(future, news, passage, self._codecs.target)
+
+    def submit_score(
+        self,
+        sources: Iterable[str],
+        targets: Iterable[str],
+        *,
+        deadline: float | None = None,
+        wait: bool = False,
+    ) -> Job[list[Score]]:
+        sources, targets = take_texts(sources, self.limits), take_texts(targets, self.limits)
+        if len(sources) != len(targets):
+            raise InputError(
+                f"there are {len(sources)} sources and {len(targets)} targets. Give one of each."
+            )
+        check_bytes([*sources, *targets], self.limits)
+        pairs = []
+        for index, (source, target) in enumerate(zip(sources, targets, strict=True)):
+            try:
+                pairs.append(self._prepare_pair(source, target))
+            except InputError as error:
+                raise _placed(error, index, len(sources)) from None
+
+        def finish(decoded: list[Decoded]) -> list[Score]:
+            best = (d.hypotheses[0] for d in decoded)
+            scores = []
+            for sentence, pieces in pairs:
+                values = tuple(next(best).token_log_probabilities) if sentence else ()
+                scores.append(Score(float(sum(values)), pieces, values))
+            return scores
+
+        sentences = [sentence for sentence, _ in pairs if sentence]
+        return Job(self.engine.submit(sentences, deadline=deadline, wait=wait), finish)
+
+    def _prepare(self, texts: list[str], options: Options) -> tuple[list[Passage], list[Sentence]]:
+        codecs, limits = self._codecs, self.limits
+        check_bytes([*texts, options.prefix], limits)
+        prefix = []
+        if options.prefix:
+            prefix = target_pieces(codecs.target, options.prefix, limits, "the prefix")
+        passages: list[Passage] = []
+        sentences: list[Sentence] = []
+        for text in texts:
+            try:
+                passage = Passage(codecs, text, options, prefix, limits)
+            except InputError as error:
+                raise _placed(error, len(passages), len(texts)) from None
+            passages.append(passage)
+            for segment in passage.segments:
+                sentences.append(segment.sentence)
+            if len(sentences) > limits.max_sentences:
+                raise too_many_sentences(limits)
+        decoding = self.bundle.manifest.decoding
+        if not sentences:  # options past a limit are refused even so
+            search_settings(Sentence([0], options), decoding, limits)
+        elif options.attention:
+            check_attention_size(sentences, decoding, limits)
+        return passages, sentences
+
+    def _prepare_pair(self, source: str, target: str) -> tuple[Sentence | None, tuple[str, ...]]:
+        reader, writer = self._codecs
+        given = source_pieces(reader, source, self.limits)
+        wanted = target_pieces(writer, target, self.limits, "the target")
+        if not given:
+            if wanted:
+                raise InputError("the source is empty but its target is not. Check the pairing.")
+            return None, ()
+        end = self.bundle.manifest.decoding.end
+        forced = [*writer.look_up(wanted), end]
+        options = Options(beam=1, min_length=0, max_length=len(forced))
+        sentence = Sentence(reader.enclose(reader.look_up(given)), options, forced)
+        return sentence, (*wanted, writer.tokens[end])
+
+
+def _placed(error: InputError, index: int, count: int) -> InputError:
+    return error if count == 1 else InputError(f"text {index + 1}: {error}")
+
+
+def take_texts(texts: Iterable[str], limits: Limits) -> list[str]:
+    """Reads no further than the limit, however many there are."""
+    if type(texts) is not list and (
+        isinstance(texts, str | bytes) or not isinstance(texts, Iterable)
+    ):
+        raise InputError(f"expected a list of texts, not {type(texts).__name__}. Pass [text].")
+    taken = list(islice(texts, limits.max_sentences + 1))
+    if len(taken) > limits.max_sentences:
+        raise too_many_sentences(limits)
+    return taken
+
+
+def check_bytes(texts: Iterable[str], limits: Limits) -> None:
+    """Also refuses what is not valid text, which no tokenizer could take."""
+    room = limits.max_bytes
+    for text in texts:
+        if not isinstance(text, str):
+            raise InputError(f"a text must be a str, not {type(text).__name__}.")
+        room -= len(text) if text.isascii() or len(text) > room else _utf8_size(text)
+        if room < 0:
+            raise InputError(
+                f"the request is larger than the limit of {limits.max_bytes:,} bytes (max_bytes). "
+                "Send less text at a time."
+            )
+
+
+def check_attention_size(sentences: list[Sentence], decoding: Decoding, limits: Limits) -> None:
+    """A reply's attention grows with the square of the lengths, so the other limits miss it."""
+    weights = 0.0
+    for source, options, forced in sentences:
+        tied = decoding.length_ratio * len(source) + decoding.length_extra
+        longest = options.max_length or tied + len(forced) + (options.min_length or 0)
+        weights += len(source) * min(longest, limits.max_output_tokens) * options.n_best
+    if weights > MAX_ATTENTION_WEIGHTS:
+        raise InputError(
+            f"the reply could hold more than the limit of {MAX_ATTENTION_WEIGHTS:,} attention "
+            "weights. Send less text at a time, or lower max_length or n_best."
+        )
+
+
+def _utf8_size(text: str) -> int:
+    try:
+        return len(text.encode())
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"a text has the lone surrogate U+{ord(text[error.start]):04X} at offset "
+            f"{error.start}. Decode it with the encoding that it was saved in."
+        ) from None

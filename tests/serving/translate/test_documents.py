@@ -1,0 +1,42 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rnnserve.translate.documents import sentence_spans
+
+
+def sentences(text, language="en"):
+    return [text[start:end] for start, end in sentence_spans(text, language)]
+
+
+@pytest.mark.parametrize(
+    ("text", "language", "expected"),
+    [
+        ("Dr. Li paid $3.50. Why?  Ask her!", "en", ["Dr. Li paid $3.50.", "Why?", "Ask her!"]),
+        (" Title\r\n\r\n- one 😀\n- two. End ", "en", ["Title", "- one 😀", "- two.", "End"]),
+        ("Er kam am 3. Mai. Gut.", "de", ["Er kam am 3. Mai.", "Gut."]),
+        ("你好。再见。", "zh", ["你好。", "再见。"]),
+        ("One. Two.", "no such language", ["One.", "Two."]),
+        (" \n\t", "en", []),
+    ],
+)
+def test_sentences(text, language, expected):
+    assert sentences(text, language) == expected
+
+
+def test_a_very_long_line_is_split_like_a_short_one():
+    assert sentences("Mr. Smith is here. " * 2000) == ["Mr. Smith is here."] * 2000
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(
+    st.text("Aa1 .?!\"'()\n\r\t\xa0\u2028。😀\u0301…İ", max_size=30), st.sampled_from(["en", "de"])
+)
+def test_only_white_space_lies_between_sentences(text, language):
+    at = 0
+    for start, end in sentence_spans(text, language):
+        assert at <= start < end
+        assert not text[at:start].strip()
+        assert text[start:end] == text[start:end].strip()
+        at = end
+    assert not text[at:].strip()
