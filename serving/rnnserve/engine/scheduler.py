@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rnnserve.api.errors import OverloadedError, UnavailableError
-from rnnserve.compiled import SearchSettings
+from rnnserve.compiled import _kernels
 from rnnserve.engine.search import Decoded, OnProgress, Sentence
 
 # Source tokens encoded in one turn of a loop, so that arrivals do not stall running sentences.
@@ -34,7 +34,7 @@ class Request:
         self._size = 0
         self._results: dict[int, Decoded] = {}
 
-    def add(self, sentence: Sentence, settings: SearchSettings) -> None:
+    def add(self, sentence: Sentence, settings: _kernels.SearchSettings) -> None:
         self.waiting.append(Task(self, self._size, sentence, settings, settings.rows))
         self._size += 1
 
@@ -56,7 +56,7 @@ class Task:
     request: Request
     index: int
     sentence: Sentence
-    settings: SearchSettings
+    settings: _kernels.SearchSettings
     rows: int  # the most that it takes in a step
     started: float = 0.0
 

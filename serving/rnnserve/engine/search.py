@@ -13,18 +13,20 @@ from rnnserve.api.limits import Limits
 from rnnserve.api.options import Options
 from rnnserve.backends.contract import Floats
 from rnnserve.bundle.manifest import Decoding, SearchRule
-from rnnserve.compiled import Ended, Rule, SearchSettings, Stop
+from rnnserve.compiled import _kernels
 
-_RULES: dict[SearchRule, Callable[[int, int], Rule]] = {
+_Rule, _Ended, _Stop = _kernels.Rule, _kernels.Ended, _kernels.Stop
+
+_RULES: dict[SearchRule, Callable[[int, int], _kernels.Rule]] = {
     # OpenNMT-py from 3.4.3 and Eole; up to 2.2; and from 2.3 to 3.4.2
-    "opennmt": lambda beam, n_best: Rule(Ended.REPLACED, Stop.BEST_ENDS, n_best),
-    "opennmt-1": lambda beam, n_best: Rule(Ended.REPLACED, Stop.BEST_HAS_ENDED, n_best),
-    "opennmt-2.3": lambda beam, n_best: Rule(Ended.REPLACED, Stop.BEST_HAS_ENDED, beam),
+    "opennmt": lambda beam, n_best: _Rule(_Ended.REPLACED, _Stop.BEST_ENDS, n_best),
+    "opennmt-1": lambda beam, n_best: _Rule(_Ended.REPLACED, _Stop.BEST_HAS_ENDED, n_best),
+    "opennmt-2.3": lambda beam, n_best: _Rule(_Ended.REPLACED, _Stop.BEST_HAS_ENDED, beam),
     # JoeyNMT 2; up to 1.3; and 1.4 and 1.5
-    "joeynmt": lambda *_: Rule(Ended.COMPETES, Stop.ALL_PLACES),
-    "joeynmt1.3": lambda *_: Rule(Ended.COMPETES, Stop.BEST_ENDS, finishes_places=True),
-    "joeynmt1.5": lambda *_: Rule(Ended.COMPETES, Stop.ALL_PLACES, finishes_places=True),
-    "marian": lambda *_: Rule(Ended.RETIRED, Stop.NEVER),
+    "joeynmt": lambda *_: _Rule(_Ended.COMPETES, _Stop.ALL_PLACES),
+    "joeynmt1.3": lambda *_: _Rule(_Ended.COMPETES, _Stop.BEST_ENDS, finishes_places=True),
+    "joeynmt1.5": lambda *_: _Rule(_Ended.COMPETES, _Stop.ALL_PLACES, finishes_places=True),
+    "marian": lambda *_: _Rule(_Ended.RETIRED, _Stop.NEVER),
 }
 
 
@@ -74,7 +76,9 @@ class Load(NamedTuple):
     rows: int
 
 
-def search_settings(sentence: Sentence, decoding: Decoding, limits: Limits) -> SearchSettings:
+def search_settings(
+    sentence: Sentence, decoding: Decoding, limits: Limits
+) -> _kernels.SearchSettings:
     """Raises InputError if the sentence is past a limit."""
     source, options, forced = sentence
     scoring = bool(forced) and forced[-1] == decoding.end
@@ -91,7 +95,7 @@ def search_settings(sentence: Sentence, decoding: Decoding, limits: Limits) -> S
     seed = options.seed or 0
     if options.temperature and options.seed is None:
         seed = secrets.randbits(64)
-    return SearchSettings(
+    return _kernels.SearchSettings(
         rule=_RULES[decoding.rule](beam, options.n_best),
         start=decoding.start,
         end=decoding.end,

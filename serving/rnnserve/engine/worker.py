@@ -6,7 +6,7 @@ import time
 from rnnserve.api.errors import DeadlineError, EngineError
 from rnnserve.backends.contract import Arrival, Backend, Rows
 from rnnserve.bundle.manifest import Capacity
-from rnnserve.compiled import Search
+from rnnserve.compiled import _kernels
 from rnnserve.engine.scheduler import Scheduler, Task, WorkerState
 from rnnserve.engine.search import Decoded, DecodedHypothesis, Progress
 
@@ -20,7 +20,7 @@ class Worker:
     def __init__(self, backend: Backend, scheduler: Scheduler, capacity: Capacity) -> None:
         self.backend = backend
         self._scheduler = scheduler
-        self._search = Search()
+        self._search = _kernels.Search()
         self._free_slots = list(reversed(range(capacity.slots)))
         self._free_rows = capacity.rows
         self._running: dict[int, Task] = {}  # by slot

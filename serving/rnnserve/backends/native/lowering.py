@@ -13,7 +13,13 @@ from numpy.typing import NDArray
 from rnnserve.backends.contract import Floats
 from rnnserve.bundle import graph_names as names
 from rnnserve.bundle.onnx_messages import GraphProto, NodeProto, TensorProto
-from rnnserve.compiled import Instruction, Matrix, Op, Program, Table
+from rnnserve.compiled import _kernels
+
+Instruction = _kernels.Instruction
+Matrix = _kernels.Matrix
+Op = _kernels.Op
+Program = _kernels.Program
+Table = _kernels.Table
 
 _ELEMENTWISE = {"Add": Op.ADD, "Tanh": Op.TANH, "Relu": Op.RELU}
 _GATES = {"GruGates": Op.GRU, "LstmGates": Op.LSTM}
