@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from rnnserve.api.errors import printable
-from rnnserve.bundle.manifest import Decoding, Tokenizer
+from rnnserve.bundle.manifest import Decoding, Tokenizer, signature_of
 from rnnserve.bundle.reader import Bundle
 from rnnserve_export.imported import Imported
 from rnnserve_models.spec import Cell, spec_arrays
@@ -41,11 +41,13 @@ def describe_imported(imported: Imported) -> Iterator[Row]:
 def describe_bundle(bundle: Bundle) -> Iterator[Row]:
     manifest = bundle.manifest
     model, capacity = manifest.model, manifest.capacity
-    states = ", ".join(map(str, model.state_sizes))
+    signature = signature_of(manifest)
+    memory = [f"{port.name} {port.size}" for port in signature.memory]
+    states = [f"{port.size}{' a position' * port.per_position}" for port in signature.states]
     yield "Bundle", f"format {manifest.format_version}, written by rnnserve {manifest.written_by}"
     yield "Toolkit", manifest.toolkit
     yield "Model", model.summary
-    yield "Sizes", f"keys {model.key_size}, values {model.value_size}, states {states}"
+    yield "Sizes", ", ".join([*memory, f"states {', '.join(states) or 'none'}"])
     yield "Parameters", f"{model.parameters:,} in {manifest.precision}"
     yield "Source tokenizer", _tokenizer(manifest.source, model.source_vocabulary)
     yield "Target tokenizer", _tokenizer(manifest.target, model.target_vocabulary)

@@ -24,7 +24,7 @@ def assert_exact(levels):
     look_up = [Instruction(Op.LOOK_UP, [view], [], table=Table(x, None))]
     encoder, step = (Program([inputs], look_up, [], [view] * count) for count in (2, 1))
     session = Session(encoder, step, matrix_of(levels), None, None, 1, len(x))
-    session.admit([Arrival(0, [0])])
+    session.admit([Arrival(0, [0])[:3]])
     rows = np.arange(len(x), dtype=np.int32)
     tokens, found, _ = session.step(Rows(0 * rows, 0 * rows + FIRST_STEP, rows, outputs))
     logits = x.astype(float) @ levels.T * SCALE

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from rnnserve.api.errors import InputError, UnavailableError
 from rnnserve.backends.gpu.requirements import require_cuda, require_driver, require_tensorrt
-from rnnserve.bundle.manifest import SHORTLIST, Capacity, Manifest
+from rnnserve.bundle.manifest import SHORTLIST, Capacity, Manifest, signature_of
+from rnnserve.bundle.signature import wider_needs
 
 if TYPE_CHECKING:
     from rnnserve.backends.contract import Backend
@@ -42,6 +43,11 @@ def require_gpu_bundle(manifest: Manifest) -> None:
     if SHORTLIST in manifest.files:
         raise UnavailableError(
             "a bundle with a shortlist runs on the CPU only. For a GPU, export without one."
+        )
+    if needs := list(wider_needs(signature_of(manifest))):
+        raise UnavailableError(
+            f"this bundle needs {' and '.join(needs)}, which the GPU back ends lack. "
+            "Use --backend cpu."
         )
 
 

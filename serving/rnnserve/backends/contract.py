@@ -1,6 +1,6 @@
 """What every back end does: admit, step, release. Full logits never cross this boundary."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -21,6 +21,8 @@ class Arrival(NamedTuple):
     slot: int
     source: Sequence[int]  # never empty
     full_vocabulary: bool = False  # no shortlist, because tokens will be forced
+    # By name: the signature's other inputs, and `copy_tokens` for a copy head.
+    inputs: Mapping[str, Sequence[int]] = {}
 
 
 class Rows(NamedTuple):

@@ -1,6 +1,6 @@
 """Forces known sentences through a back end, so that it can check itself on any machine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,14 +10,18 @@ from rnnserve.bundle.reader import Bundle
 
 
 def force(
-    backend: Backend, start: int, source: Sequence[int], target: Sequence[int]
+    backend: Backend,
+    start: int,
+    source: Sequence[int],
+    target: Sequence[int],
+    inputs: Mapping[str, Sequence[int]] | None = None,
 ) -> list[float]:
     """The log-probability of each token of `target`. It uses slot 0 of an idle back end."""
 
     def row(value: int) -> np.typing.NDArray[np.int32]:
         return np.array([value], np.int32)
 
-    backend.admit([Arrival(0, source, full_vocabulary=True)])
+    backend.admit([Arrival(0, source, full_vocabulary=True, inputs=inputs or {})])
     found: list[float] = []
     for previous, token in zip([start, *target], target, strict=False):
         rows = Rows(row(0), row(0 if found else FIRST_STEP), row(previous), 1, forced=row(token))
@@ -38,7 +42,7 @@ def check_probes(backend: Backend, bundle: Bundle) -> float:
     found: list[float] = []
     expected: list[float] = []
     for probe in manifest.probes:
-        found += force(backend, manifest.decoding.start, probe.source, probe.target)
+        found += force(backend, manifest.decoding.start, probe.source, probe.target, probe.inputs)
         expected += probe.log_probabilities
     difference = largest_difference(found, expected)
     if difference > backend.tolerance:

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError, Message
 
 from rnnserve.api.errors import BundleError
 from rnnserve.bundle import graph_names as names
-from rnnserve.bundle.manifest import ENCODER, MANIFEST, STEP, Manifest, Model
+from rnnserve.bundle.manifest import ENCODER, MANIFEST, STEP, Manifest, signature_of
 from rnnserve.bundle.onnx_messages import GraphProto, ModelProto, TensorProto
 
 _MAX_GRAPH_BYTES = 256 << 20  # the weights are in a file of their own
@@ -23,7 +23,7 @@ def check_graphs(folder: Path, manifest: Manifest, paths: Mapping[str, Path]) ->
             graph = ModelProto.FromString(paths[name].read_bytes())
             for tensor in _tensors(graph):
                 _check_data(tensor, paths[name].parent, manifest, paths)
-            _check_sizes(graph.graph, manifest.model, name)
+            _check_sizes(graph.graph, manifest, name)
             _check_tables(graph.graph, manifest)
         except (DecodeError, ValueError) as error:
             raise BundleError(
@@ -67,14 +67,14 @@ def _check_data(
         raise ValueError(f"{name} has a shape that its data does not fill")
 
 
-def _check_sizes(graph: GraphProto, model: Model, file: str) -> None:
-    expected = {names.KEYS: model.key_size, names.VALUES: model.value_size}
-    expected |= {names.state(index): size for index, size in enumerate(model.state_sizes)}
+def _check_sizes(graph: GraphProto, manifest: Manifest, file: str) -> None:
+    signature = signature_of(manifest)
+    expected = {port.name: port.size for port in (*signature.memory, *signature.states)}
     if file == STEP:
-        expected[names.LOGITS] = model.target_vocabulary
+        expected[names.LOGITS] = manifest.model.target_vocabulary
     found = {end.name: end.type.tensor_type.shape.dim for end in (*graph.input, *graph.output)}
-    if names.state(len(model.state_sizes)) in found:
-        raise ValueError(f"it has more states than the {len(model.state_sizes)} in {MANIFEST}")
+    if names.state(len(signature.states)) in found:
+        raise ValueError(f"it has more states than the {len(signature.states)} in {MANIFEST}")
     for name, size in expected.items():
         if not found.get(name):
             raise ValueError(f"it has no {name}, which {MANIFEST} describes")
@@ -88,6 +88,7 @@ def _check_tables(graph: GraphProto, manifest: Manifest) -> None:
     needed = {
         names.SOURCE: model.source_vocabulary,
         names.TOKENS: max(model.target_vocabulary, manifest.decoding.start + 1),
+        **{port.name: port.vocabulary for port in signature_of(manifest).inputs},
     }
     rows = {tensor.name: tensor.dims[0] for tensor in graph.initializer if tensor.dims}
     for node in graph.node:

@@ -6,6 +6,8 @@ Encoder: `source` [B, M] and `lengths` [B] give `keys` [B, M, A], `values` [B, M
 Step: `tokens`, `slots` and `lengths`, each [R], the pools `keys` [S, M, A] and `values`
 [S, M, D], and each `state_i` [R, ·] give `logits` [R, V], `weights` [R, M] and each
 `next_state_i`. Integers are int32.
+
+That is the simplest signature. `signature.py` says how a bundle declares a wider one.
 """
 
 DOMAIN = "rnnserve"
@@ -17,6 +19,7 @@ ATTENTION_NODES = (ADDITIVE_ATTENTION, DOT_ATTENTION)  # both give (context, wei
 
 SOURCE, LENGTHS, KEYS, VALUES = "source", "lengths", "keys", "values"
 TOKENS, SLOTS, LOGITS, ATTENTION_WEIGHTS = "tokens", "slots", "logits", "weights"
+COPY_TOKENS, COPIES = "copy_tokens", "copies"  # an input and an output for the copy head
 
 
 def state(index: int) -> str:

@@ -11,8 +11,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rnnserve.api.errors import BundleError
+from rnnserve.bundle import graph_names as names
+from rnnserve.bundle.signature import Signature, simplest_signature
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest; `seal` gives a bundle the oldest format that holds it
 
 MANIFEST = "manifest.json"
 ENCODER = "encoder.onnx"
@@ -47,12 +49,13 @@ class File(Record, frozen=True, kw_only=True):
 
 class Model(Record, frozen=True, kw_only=True):
     summary: str  # for people: cell, layers, score and wiring
-    score: Literal["additive", "dot", "general"]
+    score: Literal["additive", "dot", "general", "other", "none"]  # "none": no weights to align by
     source_vocabulary: Vocabulary
     target_vocabulary: Vocabulary  # the width of the logits
-    key_size: Size
-    value_size: Size
-    state_sizes: Annotated[tuple[Size, ...], Meta(min_length=1, max_length=256)]
+    # The sizes of the simplest signature. Read them through `signature_of`.
+    key_size: Length = 0
+    value_size: Length = 0
+    state_sizes: Annotated[tuple[Size, ...], Meta(max_length=256)] = ()
     parameters: int
 
 
@@ -108,6 +111,7 @@ class Probe(Record, frozen=True, kw_only=True):
     source: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=256)]
     target: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=256)]
     log_probabilities: tuple[float, ...]
+    inputs: dict[str, tuple[TokenId, ...]] = {}  # as in an `Arrival`
 
 
 class Manifest(Record, frozen=True, kw_only=True):
@@ -116,12 +120,20 @@ class Manifest(Record, frozen=True, kw_only=True):
     toolkit: str
     precision: Precision
     model: Model
+    signature: Signature | None = None  # None is the simplest
     source: Tokenizer
     target: Tokenizer
     decoding: Decoding
     capacity: Capacity
     probes: Annotated[tuple[Probe, ...], Meta(max_length=64)]
     files: dict[str, File]  # every other file in the bundle
+
+
+def signature_of(manifest: Manifest) -> Signature:
+    model = manifest.model
+    return manifest.signature or simplest_signature(
+        model.key_size, model.value_size, model.state_sizes
+    )
 
 
 class _Version(msgspec.Struct):
@@ -159,6 +171,7 @@ def _check_version(found: _Version, path: Path) -> None:
 
 def manifest_faults(manifest: Manifest) -> Iterator[str]:
     yield from _file_faults(manifest)
+    yield from _signature_faults(manifest)
     yield from _id_faults(manifest)
     yield from _size_faults(manifest)
 
@@ -174,6 +187,25 @@ def _file_faults(manifest: Manifest) -> Iterator[str]:
             yield f"it does not list {name}"
 
 
+def _signature_faults(manifest: Manifest) -> Iterator[str]:
+    model, signature = manifest.model, signature_of(manifest)
+    if manifest.signature is None and not (
+        model.key_size and model.value_size and model.state_sizes
+    ):
+        yield "it has neither a signature nor a key_size, a value_size and state_sizes"
+    if any(port.name != names.state(index) for index, port in enumerate(signature.states)):
+        yield "the states are not named state_0, state_1 and so on"
+    limits = {port.name: port.vocabulary for port in signature.inputs}
+    for probe in manifest.probes:
+        if signature.head == "copy":
+            limits[names.COPY_TOKENS] = model.target_vocabulary + len(probe.source)
+        if set(probe.inputs) != set(limits) or any(
+            len(ids) != len(probe.source) or max(ids) >= limits[name]
+            for name, ids in probe.inputs.items()
+        ):
+            yield "a probe's inputs do not fit the signature"
+
+
 def _id_faults(manifest: Manifest) -> Iterator[str]:
     source, target, decoding = manifest.source, manifest.target, manifest.decoding
     sources, targets = manifest.model.source_vocabulary, manifest.model.target_vocabulary
@@ -185,7 +217,8 @@ def _id_faults(manifest: Manifest) -> Iterator[str]:
         ("decoding.banned", decoding.banned, targets),
     ]
     for probe in manifest.probes:
-        groups += [("a probe", probe.source, sources), ("a probe", probe.target, targets)]
+        copied = len(probe.inputs.get(names.COPY_TOKENS, ()))
+        groups += [("a probe", probe.source, sources), ("a probe", probe.target, targets + copied)]
         values = probe.log_probabilities
         if len(values) != len(probe.target) or not all(map(math.isfinite, values)):
             yield "a probe needs one finite log-probability for each target token"
@@ -209,8 +242,13 @@ def _size_faults(manifest: Manifest) -> Iterator[str]:
         yield "decoding.min_length is above decoding.max_length"
     if capacity.source_length <= len(manifest.source.prefix) + len(manifest.source.suffix):
         yield f"a source length of {capacity.source_length} leaves no room for text"
-    pool = 4 * capacity.slots * capacity.source_length * (model.key_size + model.value_size)
-    step = 4 * capacity.rows * (model.target_vocabulary + sum(model.state_sizes))
+    signature = signature_of(manifest)
+    memory, states = (
+        sum(port.size * (capacity.source_length if port.per_position else 1) for port in ports)
+        for ports in (signature.memory, signature.states)
+    )
+    pool = 4 * capacity.slots * memory
+    step = 4 * capacity.rows * (model.target_vocabulary + states)
     if pool + step > _MAX_POOL_BYTES:
         yield (
             f"{capacity.slots} slots of {capacity.source_length} tokens and {capacity.rows} rows "

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from rnnserve.api.errors import BundleError
+from rnnserve.bundle.format_1 import plain_fields
 from rnnserve.bundle.graph_checks import check_graphs
 from rnnserve.bundle.manifest import MANIFEST, MAX_MANIFEST_BYTES, File, Manifest, parse_manifest
 
@@ -70,7 +71,7 @@ def _open(folder: Path) -> Bundle:
         check_graphs(folder, manifest, paths)
     except OSError as error:
         raise BundleError(f"cannot read {error.filename or folder}: {error.strerror}.") from None
-    checksum = hashlib.sha256(msgspec.json.encode(manifest, order="deterministic")).hexdigest()
+    checksum = hashlib.sha256(msgspec.json.encode(plain_fields(manifest))).hexdigest()
     return Bundle(folder, manifest, checksum, paths)
 
 

@@ -8,10 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from rnnserve.api.errors import BundleError
+from rnnserve.bundle.format_1 import fits_format_1, plain_fields
 from rnnserve.bundle.manifest import (
     ENCODER,
+    FORMAT_VERSION,
     MANIFEST,
     MAX_MANIFEST_BYTES,
     SHORTLIST,
@@ -21,6 +24,7 @@ from rnnserve.bundle.manifest import (
     manifest_faults,
 )
 from rnnserve.bundle.reader import Bundle, describe_file, open_bundle
+from rnnserve.bundle.signature import wider_needs
 from rnnserve.bundle.swap import locked, swap_in, work_folder
 
 _ALWAYS = {MANIFEST, ENCODER, STEP, WEIGHT_FILE, "source.vocabulary.json", "target.vocabulary.json"}
@@ -50,11 +54,12 @@ def staged_bundle(destination: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def seal(folder: Path, manifest: Manifest) -> Bundle:
-    """Lists the folder's files in the manifest, and writes it."""
+    """Lists the folder's files in the manifest, and writes it in the oldest format that can."""
     paths = sorted(path for path in folder.iterdir() if path.name != MANIFEST and path.is_file())
     files = {path.name: describe_file(path) for path in paths}
-    manifest = msgspec.structs.replace(manifest, files=files)
-    encoded = msgspec.json.encode(manifest)
+    manifest = _without_simplest_signature(replace(manifest, files=files))
+    manifest = replace(manifest, format_version=1 if fits_format_1(manifest) else FORMAT_VERSION)
+    encoded = msgspec.json.encode(plain_fields(manifest))
     try:
         msgspec.json.decode(encoded, type=Manifest)  # bounds are checked only when decoding
         fault = next(manifest_faults(manifest), None)
@@ -64,6 +69,16 @@ def seal(folder: Path, manifest: Manifest) -> Bundle:
         raise BundleError(f"cannot make this bundle: {fault}.")
     (folder / MANIFEST).write_bytes(msgspec.json.format(encoded) + b"\n")
     return open_bundle(folder)
+
+
+def _without_simplest_signature(manifest: Manifest) -> Manifest:
+    signature = manifest.signature
+    if signature is None or any(wider_needs(signature)):
+        return manifest
+    keys, values = signature.memory
+    states = tuple(port.size for port in signature.states)
+    model = replace(manifest.model, key_size=keys.size, value_size=values.size, state_sizes=states)
+    return replace(manifest, model=model, signature=None)
 
 
 def check_destination(destination: str | os.PathLike[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnserve.backends.contract import Arrival, Floats, Ints, Rows
+from rnnserve.backends.contract import Floats, Ints, Rows
 
 _View: TypeAlias = tuple[int, int, int, bool]
 _Candidates: TypeAlias = tuple[Ints, Floats, Floats | None]
@@ -99,7 +99,7 @@ class Session:
         slots: int,
         rows: int,
     ) -> None: ...
-    def admit(self, arrivals: Sequence[Arrival], /) -> None: ...
+    def admit(self, arrivals: Sequence[tuple[int, Sequence[int], bool]], /) -> None: ...
     def step(self, rows: Rows, /) -> _Candidates: ...
     def release(self, slot: int, /) -> None: ...
     @property

@@ -9,6 +9,7 @@ import json
 import pytest
 
 from rnnserve import Translator
+from rnnserve.bundle.reader import open_bundle
 from tests.support import ROOT
 
 BUNDLES = ROOT / "tests" / "fixtures" / "bundles"
@@ -25,3 +26,8 @@ def test_format_1(precision, share, backend):
             ours = translator.translate([line["source"] for line in lines], beam=beam)
             same = [each.text == line[key] for each, line in zip(ours, lines, strict=True)]
             assert sum(same) >= share * len(lines)
+
+
+def test_a_bundle_keeps_the_checksum_that_its_release_gave_it():
+    checksum = "74b2aee62efaa980fcab00b6cee94b8d04c5478e16dc51a00a1c1638b6b85d2f"
+    assert open_bundle(BUNDLES / "format-1-fp32").checksum == checksum

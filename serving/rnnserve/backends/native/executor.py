@@ -9,6 +9,7 @@ from rnnserve.backends.contract import CPU_TOLERANCE, Arrival, Backend, Candidat
 from rnnserve.backends.native.lowering import Lowering, UnknownOperatorError
 from rnnserve.bundle.manifest import ENCODER, SHORTLIST, STEP, Capacity
 from rnnserve.bundle.reader import Bundle
+from rnnserve.bundle.signature import wider_needs
 from rnnserve.bundle.weights import read_graph, read_shortlist, read_tensor
 from rnnserve.compiled import _kernels
 
@@ -23,7 +24,7 @@ class CpuBackend:
         self.tolerance = tolerance
 
     def admit(self, arrivals: Sequence[Arrival]) -> None:
-        self.session.admit(arrivals)
+        self.session.admit([arrival[:3] for arrival in arrivals])
 
     def step(self, rows: Rows) -> Candidates:
         return Candidates(*self.session.step(rows))
@@ -52,6 +53,8 @@ def open_cpu(bundle: Bundle, capacity: Capacity, workers: int) -> list[Backend]:
 
 
 def _sessions(bundle: Bundle, capacity: Capacity, count: int) -> list[_kernels.Session]:
+    if bundle.manifest.signature is not None:
+        raise UnknownOperatorError(" and ".join(wider_needs(bundle.manifest.signature)))
     model = bundle.manifest.model
 
     def lowering(name: str) -> Lowering:
