@@ -12,9 +12,12 @@ from rnnserve_models.spec import (
     Array,
     Bridge,
     Cell,
+    Dense,
+    EncoderLayer,
     Feature,
     Linear,
     ModelSpec,
+    Norm,
     Readout,
     spec_arrays,
 )
@@ -32,13 +35,13 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 class Memory:
     keys: Tensor  # [B, M, A]
     values: Tensor  # [B, M, D]
-    padding: Tensor  # [B, M], true past a sentence's end
+    padding: Tensor  # [B, M], true past a sentence's end and at a masked token
 
 
 @dataclass(frozen=True)
 class State:
     layers: tuple[CellState, ...]
-    feed: Tensor | None  # [B, readout size], with input feeding
+    feed: Tensor | None  # [B, feed size], with input feeding
     position: int = 0
 
 
@@ -72,15 +75,17 @@ class Reference(torch.nn.Module):
         summaries: dict[tuple[str, int], Tensor] = {}
         for index, layer in enumerate(spec.encoder):
             x = self.dropout(x)
-            runs = [self._run(cell, x, padding, bool(i)) for i, cell in enumerate(layer.cells)]
-            x = torch.cat([outputs for outputs, _ in runs], -1)
+            runs = [self._run(layer, back, x, padding) for back in range(len(layer.cells))]
+            y = torch.cat([outputs for outputs, _ in runs], -1)
+            x = self._norm(layer.norm, x + y if layer.residual else y)
+            x = x.masked_fill(padding[..., None], 0)
             summaries["h", index] = torch.cat([h for _, (h, _) in runs], -1)
             summaries["c", index] = torch.cat([c for _, (_, c) in runs], -1)
             summaries["mean", index] = x.sum(1) / lengths[:, None]
 
         def first(bridge: Bridge, size: int) -> Tensor:
             if not bridge.summaries:
-                return x.new_zeros(len(x), size)
+                return self._learned(bridge.learned, len(x), size)
             joined = torch.cat([summaries[summary] for summary in bridge.summaries], -1)
             return _ACTIVATIONS[bridge.activation](self._linear(bridge.projection, joined))
 
@@ -88,8 +93,12 @@ class Reference(torch.nn.Module):
             (first(layer.first_h, layer.cell.size), first(layer.first_c, layer.cell.size))
             for layer in spec.decoder
         )
-        feed = x.new_zeros(len(x), spec.output.inputs) if spec.input_feeding else None
-        return Memory(self._linear(spec.attention.key, x), x, padding), State(layers, feed)
+        feed = x.new_zeros(len(x), spec.feed_size) if spec.input_feeding else None
+        x, attention = self._dense(spec.encoder_projection, x), spec.attention
+        if attention.masked_token is not None:
+            padding = padding | (source == attention.masked_token)
+        memory = Memory(self._linear(attention.key, x), self._linear(attention.value, x), padding)
+        return memory, State(layers, feed)
 
     def embed(self, tokens: Tensor) -> Tensor:
         table = self._weight(self.spec.target_embedding)
@@ -104,6 +113,7 @@ class Reference(torch.nn.Module):
         if spec.wiring == "bahdanau":
             context, weights = self._attend(state.layers[-1][0], memory)
             x = torch.cat([x, context], -1)
+        x, below = self._dense(spec.decoder_projection, x), embedding
         layers: list[CellState] = []
         for layer, previous in zip(spec.decoder, state.layers, strict=True):
             new = self._cell(layer.cell, self._linear(layer.cell.input, x), previous)
@@ -112,11 +122,11 @@ class Reference(torch.nn.Module):
                 gates = self._linear(spec.context_cell.input, context)
                 new = self._cell(spec.context_cell, gates, new)
             layers.append(new)
-            x = new[0]
+            x = below = self._norm(layer.norm, new[0] + below if layer.residual else new[0])
         if spec.wiring == "luong":
             context, weights = self._attend(x, memory)
         readout = self._readout({"state": x, "context": context, "embedding": embedding})
-        feed = readout if spec.input_feeding else None
+        feed = {"readout": readout, "context": context}[spec.feed] if spec.input_feeding else None
         return Step(readout, weights, State(tuple(layers), feed, state.position + 1))
 
     def logits(self, readout: Tensor) -> Tensor:
@@ -155,11 +165,21 @@ class Reference(torch.nn.Module):
         if linear is None:
             return x
         bias = None if linear.bias is None else self._weight(linear.bias)
-        y = functional.linear(x, self._weight(linear.weight), bias)
-        if (norm := linear.norm) is None:
-            return y
+        return self._norm(linear.norm, functional.linear(x, self._weight(linear.weight), bias))
+
+    def _dense(self, dense: Dense | None, x: Tensor) -> Tensor:
+        return x if dense is None else _ACTIVATIONS[dense.activation](self._linear(dense.linear, x))
+
+    def _learned(self, state: Array | None, rows: int, size: int) -> Tensor:
+        if state is None:
+            return self._weight(self.spec.source_embedding).new_zeros(rows, size)
+        return self._weight(state).expand(rows, size)
+
+    def _norm(self, norm: Norm | None, x: Tensor) -> Tensor:
+        if norm is None:
+            return x
         gain, shift = self._weight(norm.gain), self._weight(norm.bias)
-        return functional.layer_norm(y, (linear.outputs,), gain, shift, norm.epsilon)
+        return functional.layer_norm(x, gain.shape, gain, shift, norm.epsilon)
 
     def _cell(self, cell: Cell, from_input: Tensor, state: CellState) -> CellState:
         h, c = state
@@ -173,17 +193,22 @@ class Reference(torch.nn.Module):
         new = torch.tanh(xn + torch.sigmoid(xr + hr) * hn)
         return torch.lerp(new, h, torch.sigmoid(xz + hz)), c
 
-    def _run(self, cell: Cell, x: Tensor, padding: Tensor, back: bool) -> tuple[Tensor, CellState]:
+    def _run(
+        self, layer: EncoderLayer, back: int, x: Tensor, padding: Tensor
+    ) -> tuple[Tensor, CellState]:
+        cell = layer.cells[back]
         inputs = self._linear(cell.input, x).unbind(1)
-        h = c = x.new_zeros(len(x), cell.size)
+        h, c = (
+            self._learned(first, len(x), layer.size).chunk(len(layer.cells), -1)[back]
+            for first in (layer.first_h, layer.first_c)
+        )
         outputs: dict[int, Tensor] = {}
-        for t in sorted(range(len(inputs)), reverse=back):
+        for t in sorted(range(len(inputs)), reverse=bool(back)):
             skip = padding[:, t, None]
             new_h, new_c = self._cell(cell, inputs[t], (h, c))
             h, c = torch.where(skip, h, new_h), torch.where(skip, c, new_c)
             outputs[t] = h
-        stacked = torch.stack([outputs[t] for t in range(len(inputs))], 1)
-        return stacked.masked_fill(padding[..., None], 0), (h, c)
+        return torch.stack([outputs[t] for t in range(len(inputs))], 1), (h, c)
 
     def _attend(self, state: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
         attention = self.spec.attention
@@ -203,4 +228,5 @@ class Reference(torch.nn.Module):
         if not isinstance(readout, Readout):
             return joined(readout)
         first, *rest = (self._linear(term.linear, joined(term.features)) for term in readout.terms)
-        return _ACTIVATIONS[readout.activation](sum(rest, first))
+        y = _ACTIVATIONS[readout.activation](sum(rest, first))
+        return self._norm(readout.norm, sum((features[name] for name in readout.residual), y))

@@ -1,13 +1,13 @@
 """`ModelSpec`: the wiring and weights of a recurrent attention model, free of any toolkit.
 
-Weights are float32 NumPy arrays in PyTorch's layout. Whatever is linear in a weight (embedding
-scale, a normalised `v`, a score's scale) is folded into it by the importer. Parts that are the
-same object, such as tied embeddings, are stored once.
+Weights are float32 NumPy arrays in PyTorch's layout. Whatever can be folded into a weight (an
+embedding's scale or activation, a normalised `v`, the order of a concatenation) is folded by the
+importer. Parts that are the same object, such as tied embeddings, are stored once.
 """
 
 import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -50,6 +50,14 @@ class Linear:
 
 
 @dataclass(frozen=True, eq=False)
+class Dense:
+    """`activation(linear(x))`."""
+
+    linear: Linear
+    activation: Activation = "none"
+
+
+@dataclass(frozen=True, eq=False)
 class Cell:
     """PyTorch's cell. GRU gates are ordered reset, update, new; LSTM's input, forget, cell, output.
 
@@ -67,10 +75,18 @@ class Cell:
 
 @dataclass(frozen=True, eq=False)
 class EncoderLayer:
-    """Its output, and each of its final states, is `[forward; backward]`."""
+    """Its output, and each of its first and final states, is `[forward; backward]`.
+
+    It passes on `norm(output)`, or with `residual`, `norm(output + input)`.
+    """
 
     forward: Cell
     backward: Cell | None = None
+    _: KW_ONLY
+    first_h: Array | None = None  # learned; zero without it
+    first_c: Array | None = None
+    residual: bool = False
+    norm: Norm | None = None
 
     @property
     def cells(self) -> tuple[Cell, ...]:
@@ -90,30 +106,43 @@ class Summary(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Bridge:
-    """A first decoder state: `activation(projection([summaries...]))`, or zero without any."""
+    """A first decoder state: `activation(projection([summaries...]))`.
+
+    Without summaries it is `learned`, or zero.
+    """
 
     summaries: tuple[Summary, ...] = ()
     projection: Linear | None = None
     activation: Activation = "none"
+    learned: Array | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class DecoderLayer:
+    """It passes on `norm(h)`, or with `residual`, `norm(h + input)`. Its state stays `h`.
+
+    The input that the first layer adds is the embedding alone.
+    """
+
     cell: Cell
     first_h: Bridge = field(default_factory=Bridge)
     first_c: Bridge = field(default_factory=Bridge)  # LSTM only
+    residual: bool = False
+    norm: Norm | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Attention:
     """With `v`, the score is `v · tanh(query(s) + key(h))`; without, `query(s) · key(h)`.
 
-    A missing projection is the identity.
+    The context is the weighted mean of `value(h)`. A missing projection is the identity.
     """
 
     query: Linear | None = None
     key: Linear | None = None
     v: Array | None = None
+    value: Linear | None = None
+    masked_token: int | None = None  # padding that the encoder reads, but that gets no weight
 
     @property
     def score(self) -> Score:
@@ -124,22 +153,20 @@ class Attention:
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """`linear([features...])`, where `state` is the top decoder layer's new `h`."""
+    """`linear([features...])`, where `state` is what the top decoder layer passes on."""
 
     features: tuple[Feature, ...]
-    linear: Linear
+    linear: Linear | None  # the identity, if missing
 
 
 @dataclass(frozen=True, eq=False)
 class Readout:
-    """What the output layer reads: `activation(sum of terms)`."""
+    """What the output layer reads: `norm(activation(sum of terms) + sum of residual features)`."""
 
     terms: tuple[Projection, ...]
     activation: Activation = "tanh"
-
-    @property
-    def size(self) -> int:
-        return self.terms[0].linear.outputs
+    residual: tuple[Feature, ...] = ()
+    norm: Norm | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,8 +174,8 @@ class ModelSpec:
     """One decoder step, by wiring, where `e` is the last token's embedding:
 
     - bahdanau: attend with the top layer's previous `h`, then run the layers on `[e; context]`.
-    - luong: run the layers on `e`, or with `input_feeding` on `[e; previous readout]` (zero at
-      first), then attend with the top layer's new `h`.
+    - luong: run the layers on `e`, or with `input_feeding` on `[e; feed]`, then attend with what
+      the top layer passes on. `feed` is the previous step's readout or context, and zero at first.
     - conditional: run the first layer on `e`, attend with its `h`, advance that layer's state
       again with `context_cell` on the context, then run the other layers.
 
@@ -169,14 +196,29 @@ class ModelSpec:
     # Row t is added to the embedding at position t, and the last row at any later one.
     source_positions: Array | None = None
     target_positions: Array | None = None  # the start token is at 0
+    feed: Literal["readout", "context"] = "readout"
+    encoder_projection: Dense | None = None  # of the top layer's outputs, before keys and values
+    decoder_projection: Dense | None = None  # of the first layer's input
+
+    @property
+    def memory_size(self) -> int:
+        """Of `h`, which keys and values are made from."""
+        projection = self.encoder_projection
+        return self.encoder[-1].size if projection is None else projection.linear.outputs
 
     @property
     def value_size(self) -> int:
-        return self.encoder[-1].size
+        return self.memory_size if self.attention.value is None else self.attention.value.outputs
 
     @property
     def key_size(self) -> int:
-        return self.value_size if self.attention.key is None else self.attention.key.outputs
+        """The graphs mask a token through one more column of the keys."""
+        size = self.memory_size if self.attention.key is None else self.attention.key.outputs
+        return size + (self.attention.masked_token is not None)
+
+    @property
+    def feed_size(self) -> int:
+        return self.output.inputs if self.feed == "readout" else self.value_size
 
     def feature_size(self, feature: Feature) -> int:
         return {

@@ -2,7 +2,19 @@
 
 import numpy as np
 
-from rnnserve_models.spec import GATES, Bridge, Cell, Linear, ModelSpec, Readout, named_arrays
+from rnnserve_models.spec import (
+    GATES,
+    Array,
+    Bridge,
+    Cell,
+    DecoderLayer,
+    EncoderLayer,
+    Linear,
+    ModelSpec,
+    Norm,
+    Readout,
+    named_arrays,
+)
 
 
 class SpecError(ValueError):
@@ -51,11 +63,26 @@ def _project(name: str, linear: Linear | None, inputs: int) -> int:
     if linear is None:
         return inputs
     _same(f"the input size of {name}", linear.inputs, inputs)
-    vectors = [linear.bias] + ([linear.norm.gain, linear.norm.bias] if linear.norm else [])
+    _check_vectors(f"a bias or gain of {name}", linear.outputs, linear.bias)
+    _check_norm(name, linear.norm, linear.outputs)
+    return linear.outputs
+
+
+def _check_vectors(what: str, size: int, *vectors: Array | None) -> None:
     for vector in vectors:
         if vector is not None:
-            _same(f"the size of a bias or gain of {name}", len(vector), linear.outputs)
-    return linear.outputs
+            _same(f"the size of {what}", len(vector), size)
+
+
+def _check_norm(name: str, norm: Norm | None, size: int) -> None:
+    if norm is not None:
+        _check_vectors(f"a bias or gain of {name}", size, norm.gain, norm.bias)
+
+
+def _check_passed_on(name: str, layer: EncoderLayer | DecoderLayer, below: int, size: int) -> None:
+    _check_norm(name, layer.norm, size)
+    if layer.residual:
+        _same(f"the size of the residual input of {name}", below, size)
 
 
 def _check_cell(name: str, cell: Cell, inputs: int) -> None:
@@ -71,11 +98,17 @@ def _check_encoder(spec: ModelSpec) -> None:
             _check_cell(f"encoder layer {index}", cell, inputs)
             _same(f"the backward cell of encoder layer {index}", cell.kind, layer.forward.kind)
             _same(f"the backward size of encoder layer {index}", cell.size, layer.forward.size)
+        name = f"encoder layer {index}"
+        _check_vectors(f"{name}'s first state", layer.size, layer.first_h, layer.first_c)
+        _check_passed_on(name, layer, inputs, layer.size)
         inputs = layer.size
+    if spec.encoder_projection is not None:
+        _project("the encoder's projection", spec.encoder_projection.linear, inputs)
 
 
 def _check_bridge(name: str, spec: ModelSpec, bridge: Bridge, size: int) -> None:
     if not bridge.summaries:
+        _check_vectors(name, size, bridge.learned)
         return
     for kind, layer in bridge.summaries:
         _require(0 <= layer < len(spec.encoder), f"{name} reads a missing encoder layer {layer}")
@@ -86,14 +119,17 @@ def _check_bridge(name: str, spec: ModelSpec, bridge: Bridge, size: int) -> None
 
 
 def _check_decoder(spec: ModelSpec) -> None:
-    inputs = spec.feature_size("embedding")
-    inputs += spec.output.inputs if spec.input_feeding else 0
+    inputs = below = spec.feature_size("embedding")
+    inputs += spec.feed_size if spec.input_feeding else 0
     inputs += spec.value_size if spec.wiring == "bahdanau" else 0
+    if spec.decoder_projection is not None:
+        inputs = _project("the decoder's projection", spec.decoder_projection.linear, inputs)
     for index, layer in enumerate(spec.decoder):
         _check_cell(f"decoder layer {index}", layer.cell, inputs)
         for bridge in (layer.first_h, layer.first_c):
             _check_bridge(f"decoder layer {index}'s first state", spec, bridge, layer.cell.size)
-        inputs = layer.cell.size
+        _check_passed_on(f"decoder layer {index}", layer, below, layer.cell.size)
+        inputs = below = layer.cell.size
     if (cell := spec.context_cell) is not None:
         first = spec.decoder[0].cell
         _check_cell("the context cell", cell, spec.value_size)
@@ -103,7 +139,10 @@ def _check_decoder(spec: ModelSpec) -> None:
 def _check_attention(spec: ModelSpec) -> None:
     attention = spec.attention
     state = spec.decoder[0 if spec.wiring == "conditional" else -1].cell.size
-    keys = _project("the attention's key projection", attention.key, spec.value_size)
+    keys = _project("the attention's key projection", attention.key, spec.memory_size)
+    _project("the attention's value projection", attention.value, spec.memory_size)
+    masked = attention.masked_token or 0
+    _require(0 <= masked < len(spec.source_embedding), f"there is no source token {masked} to mask")
     queries = _project("the attention's query projection", attention.query, state)
     _same(f"the size of the {attention.score} attention's query", queries, keys)
     if attention.v is not None:
@@ -113,10 +152,13 @@ def _check_attention(spec: ModelSpec) -> None:
 def _check_readout(spec: ModelSpec) -> None:
     if isinstance(spec.readout, Readout):
         _require(bool(spec.readout.terms), "the readout needs a term")
-        size = spec.readout.size
-        for term in spec.readout.terms:
-            inputs = sum(map(spec.feature_size, term.features))
-            _same("the size of a readout term", _project("the readout", term.linear, inputs), size)
+        size, *others = (
+            _project("the readout", term.linear, sum(map(spec.feature_size, term.features)))
+            for term in spec.readout.terms
+        )
+        for other in (*others, *map(spec.feature_size, spec.readout.residual)):
+            _same("the size of a readout term", other, size)
+        _check_norm("the readout", spec.readout.norm, size)
     else:
         size = sum(map(spec.feature_size, spec.readout))
     outputs = _project("the output layer", spec.output, size)

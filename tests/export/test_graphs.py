@@ -16,7 +16,17 @@ from rnnserve.backends.probes import check_probes
 from rnnserve.bundle.writer import seal
 from rnnserve_export import pipeline
 from rnnserve_models.reference import Reference
-from rnnserve_models.spec import Bridge, DecoderLayer, Linear, Summary
+from rnnserve_models.spec import (
+    Attention,
+    Bridge,
+    DecoderLayer,
+    Dense,
+    Linear,
+    Norm,
+    Projection,
+    Readout,
+    Summary,
+)
 from tests.support import bundle_of, tiny_spec
 
 SOURCES = [[5, 6, 7], [9], list(range(3, 31)) * 3, [4, 4, 8, 20, 2]]
@@ -134,6 +144,57 @@ def with_bridge(bridge):
 )
 def test_rarer_parts_match_the_reference(tmp_path, make):
     check_all_paths(make(), tmp_path)
+
+
+def with_every_extra(cell, score, wiring):
+    """Learned states, residuals, norms, projections, a masked token and a context fed back."""
+    sizes = {"embedding_size": 18, "decoder_size": 18, "encoder_layers": 2, "decoder_layers": 2}
+    spec = tiny_spec(cell=cell, wiring=wiring, input_feeding=False, **sizes)
+    rng = np.random.default_rng(0)
+
+    def draw(*shape):
+        return rng.normal(0, 0.3, shape).astype(np.float32)
+
+    def extras():
+        return {"residual": True, "norm": Norm(1 + draw(18), draw(18), 1e-5)}
+
+    change = dataclasses.replace
+    projections = {
+        "additive": (Linear(draw(13, 18)), Linear(draw(13, 18), draw(13)), draw(13)),
+        "dot": (None, None, None),
+    }
+    taken = spec.decoder[0].cell.input.inputs
+    return change(
+        spec,
+        encoder=tuple(
+            change(x, first_h=draw(18), first_c=draw(18), **extras()) for x in spec.encoder
+        ),
+        decoder=tuple(
+            change(x, first_h=Bridge(learned=draw(18)), **extras()) for x in spec.decoder
+        ),
+        encoder_projection=Dense(Linear(draw(18, 18), draw(18)), "tanh"),
+        decoder_projection=Dense(Linear(draw(taken, 36), draw(taken)), "relu"),
+        attention=Attention(*projections[score], Linear(draw(18, 18), draw(18)), masked_token=4),
+        readout=Readout(
+            (Projection(("state",), None), Projection(("context",), Linear(draw(18, 18)))),
+            residual=("context",),
+            norm=extras()["norm"],
+        ),
+        output=Linear(draw(43, 18)),
+        input_feeding=wiring == "luong",
+        feed="context",
+    )
+
+
+@pytest.mark.parametrize(
+    "design",
+    [("gru", "additive", "bahdanau"), ("lstm", "dot", "luong"), ("lstm", "additive", "luong")],
+)
+def test_the_parts_of_peoples_own_models_run_natively(tmp_path, design):
+    bundle = check_all_paths(with_every_extra(*design), tmp_path)
+    assert open_cpu(bundle, bundle.manifest.capacity, 1)[0].name == "cpu"
+    weights = fused(bundle, open_cpu)[1]
+    assert weights[:, 3, :2].max() < 1e-8  # the masked token
 
 
 @pytest.mark.parametrize("fields", [{}, {"cell": "lstm", "wiring": "luong", "input_feeding": True}])

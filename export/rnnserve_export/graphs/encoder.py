@@ -7,8 +7,20 @@ from onnx import ModelProto, TensorProto, helper
 
 from rnnserve.bundle import graph_names as names
 from rnnserve_export.graphs.builder import Builder, Value, port
-from rnnserve_export.graphs.layers import activate, advance, concatenate, linear, state_count, total
-from rnnserve_models.spec import Bridge, Cell, ModelSpec, Summary
+from rnnserve_export.graphs.layers import (
+    activate,
+    advance,
+    concatenate,
+    dense,
+    linear,
+    normalise,
+    state_count,
+    total,
+)
+from rnnserve_models.spec import Array, Bridge, EncoderLayer, ModelSpec, Summary
+
+# A masked token's extra key. It saturates a tanh, or outweighs any dot score and still fits fp16.
+_MASKING_KEY = {"additive": -10.0, "dot": -3e4, "general": -3e4}
 
 
 def build_encoder(spec: ModelSpec, graph: Builder) -> ModelProto:
@@ -20,8 +32,9 @@ def build_encoder(spec: ModelSpec, graph: Builder) -> ModelProto:
     outputs: list[Value] = []
     finals: list[list[list[Value]]] = []  # by layer, direction, then h and c
     for layer in spec.encoder:
-        runs = [_scan(graph, cell, x, mask, bool(back)) for back, cell in enumerate(layer.cells)]
-        x = concatenate(graph, [run[-1] for run in runs])
+        runs = [_scan(graph, layer, x, mask, bool(back)) for back in range(len(layer.cells))]
+        y = concatenate(graph, [run[-1] for run in runs])
+        x = normalise(graph, layer.norm, total(graph, [y, x]) if layer.residual else y)
         outputs.append(x)
         finals.append([run[:-1] for run in runs])
 
@@ -35,7 +48,7 @@ def build_encoder(spec: ModelSpec, graph: Builder) -> ModelProto:
     @cache
     def first_state(bridge: Bridge, size: int) -> Value:
         if not bridge.summaries:
-            return _zeros(graph, size)
+            return _constant(graph, bridge.learned, size)
         # It runs once a sentence, so int8 would cost accuracy and save no time.
         projected = linear(graph, bridge.projection, *map(summarise, bridge.summaries), exact=True)
         return activate(graph, bridge.activation, projected)
@@ -46,12 +59,14 @@ def build_encoder(spec: ModelSpec, graph: Builder) -> ModelProto:
         for bridge in (layer.first_h, layer.first_c)[: state_count(layer.cell)]
     ]
     if spec.input_feeding:
-        states.append(_zeros(graph, spec.output.inputs))
+        states.append(_zeros(graph, spec.feed_size))
     if spec.target_positions is not None:
         states.append(_zeros(graph, 1))
 
-    graph.output(names.KEYS, linear(graph, spec.attention.key, x).name)
-    graph.output(names.VALUES, x.name)
+    if spec.encoder_projection is not None:
+        x = dense(graph, spec.encoder_projection, x)
+    graph.output(names.KEYS, _keys(spec, graph, x).name)
+    graph.output(names.VALUES, linear(graph, spec.attention.value, x).name)
     for index, state in enumerate(states):
         graph.output(names.state(index), state.name)
     return graph.model(
@@ -68,17 +83,43 @@ def build_encoder(spec: ModelSpec, graph: Builder) -> ModelProto:
     )
 
 
+def _keys(spec: ModelSpec, graph: Builder, x: Value) -> Value:
+    """A masked token is marked in one more column, so that no attention kernel needs a mask."""
+    attention = spec.attention
+    keys = linear(graph, attention.key, x)
+    if attention.masked_token is None:
+        return keys
+    marks = np.zeros((len(spec.source_embedding), 1), np.float32)
+    marks[attention.masked_token] = _MASKING_KEY[attention.score]
+    return concatenate(graph, [keys, graph.apply("Gather", [graph.weight(marks), names.SOURCE], 1)])
+
+
+def _constant(graph: Builder, row: Array | None, size: int) -> Value:
+    """`row` for each sentence, as the bias of a product with zero."""
+    if row is None:
+        return _zeros(graph, size)
+    weight = np.zeros((size, 1), np.float32)
+    return graph.product(_zeros(graph, 1), weight, row, exact=True, alone=True)
+
+
 def _zeros(graph: Builder, size: int) -> Value:
     row = graph.weight(np.zeros((1, size), np.float32))
     return graph.apply("ZeroState", [names.LENGTHS, row], size)
 
 
-def _scan(graph: Builder, cell: Cell, x: Value, mask: Value, backward: bool) -> list[Value]:
+def _scan(
+    graph: Builder, layer: EncoderLayer, x: Value, mask: Value, backward: bool
+) -> list[Value]:
     """One direction of a layer: its final states, then its output at every position.
 
     ONNX's own GRU and LSTM have neither layer normalisation nor int8, and runtimes have
     disagreed about their padding. Here a state simply stands still outside its sentence.
     """
+    cell, own = layer.cells[backward], slice(backward * layer.forward.size, None)
+    first = [
+        _constant(graph, None if row is None else row[own][: cell.size], cell.size)
+        for row in (layer.first_h, layer.first_c)[: state_count(cell)]
+    ]
     from_input = linear(graph, cell.input, x)
     state = [Value(graph.name("carried"), cell.size) for _ in range(state_count(cell))]
     gates, valid = Value(graph.name("gates"), from_input.size), graph.name("valid")
@@ -99,7 +140,7 @@ def _scan(graph: Builder, cell: Cell, x: Value, mask: Value, backward: bool) -> 
     )
     scanned = graph.add(
         "Scan",
-        [*(_zeros(graph, cell.size).name for _ in state), from_input.name, mask.name],
+        [*(value.name for value in first), from_input.name, mask.name],
         len(results),
         body=body,
         num_scan_inputs=2,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rnnserve_export.graphs.builder import Builder, Value
-from rnnserve_models.spec import Activation, Cell, Linear
+from rnnserve_models.spec import Activation, Cell, Dense, Linear, Norm
 
 
 def linear(graph: Builder, layer: Linear | None, *parts: Value, exact: bool = False) -> Value:
@@ -20,11 +20,18 @@ def linear(graph: Builder, layer: Linear | None, *parts: Value, exact: bool = Fa
         weight = layer.weight[:, start : start + part.size]
         terms.append(graph.product(part, weight, None if terms else layer.bias, exact=exact))
         start += part.size
-    y = total(graph, terms)
-    if (norm := layer.norm) is None:
-        return y
-    inputs = [y.name, graph.weight(norm.gain), graph.weight(norm.bias)]
-    return graph.apply("LayerNormalization", inputs, y.size, epsilon=float(norm.epsilon))
+    return normalise(graph, layer.norm, total(graph, terms))
+
+
+def dense(graph: Builder, layer: Dense, *parts: Value) -> Value:
+    return activate(graph, layer.activation, linear(graph, layer.linear, *parts))
+
+
+def normalise(graph: Builder, norm: Norm | None, x: Value) -> Value:
+    if norm is None:
+        return x
+    inputs = [x.name, graph.weight(norm.gain), graph.weight(norm.bias)]
+    return graph.apply("LayerNormalization", inputs, x.size, epsilon=float(norm.epsilon))
 
 
 def total(graph: Builder, terms: Sequence[Value]) -> Value:

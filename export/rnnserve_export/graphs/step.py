@@ -1,18 +1,28 @@
 """The step graph: from each row's last token and state to its logits and next state."""
 
+import numpy as np
 from onnx import ModelProto, TensorProto
 
 from rnnserve.bundle import graph_names as names
 from rnnserve_export.graphs.builder import Builder, Value, port
-from rnnserve_export.graphs.layers import activate, advance, concatenate, linear, state_count, total
-from rnnserve_models.spec import Feature, ModelSpec, Readout
+from rnnserve_export.graphs.layers import (
+    activate,
+    advance,
+    concatenate,
+    dense,
+    linear,
+    normalise,
+    state_count,
+    total,
+)
+from rnnserve_models.spec import Feature, Linear, ModelSpec, Readout
 
 
 def state_sizes(spec: ModelSpec) -> tuple[int, ...]:
-    """Each layer's `h`, and `c` for an LSTM, then any fed-back readout, then any position."""
+    """Each layer's `h`, and `c` for an LSTM, then any feed, then any position."""
     sizes = [layer.cell.size for layer in spec.decoder for _ in range(state_count(layer.cell))]
     if spec.input_feeding:
-        sizes.append(spec.output.inputs)
+        sizes.append(spec.feed_size)
     if spec.target_positions is not None:
         sizes.append(1)
     return tuple(sizes)
@@ -33,14 +43,19 @@ def build_step(spec: ModelSpec, graph: Builder) -> ModelProto:
     if spec.wiring == "bahdanau":
         context = _attend(spec, graph, previous[-1][0])
         inputs.append(context)
+    if spec.decoder_projection is not None:
+        inputs = [dense(graph, spec.decoder_projection, *inputs)]
     next_states: list[Value] = []
+    below = embedding
     for layer, state in zip(spec.decoder, previous, strict=True):
         state = advance(graph, layer.cell, linear(graph, layer.cell.input, *inputs), state)
         if (second := spec.context_cell) is not None and not next_states:
             context = _attend(spec, graph, state[0])
             state = advance(graph, second, linear(graph, second.input, context), state)
         next_states += state
-        inputs = [state[0]]
+        passed_on = total(graph, [state[0], below]) if layer.residual else state[0]
+        below = normalise(graph, layer.norm, passed_on)
+        inputs = [below]
     if spec.wiring == "luong":
         context = _attend(spec, graph, inputs[0])
 
@@ -51,7 +66,7 @@ def build_step(spec: ModelSpec, graph: Builder) -> ModelProto:
     }
     readout = _readout(spec, graph, features)
     if spec.input_feeding:
-        next_states.append(readout)
+        next_states.append(readout if spec.feed == "readout" else context)
     logits = graph.product(readout, spec.output.weight, spec.output.bias, alone=True)
     graph.output(names.LOGITS, logits.name)
     for index, value in enumerate(next_states + next_position):
@@ -75,9 +90,15 @@ def build_step(spec: ModelSpec, graph: Builder) -> ModelProto:
 
 
 def _attend(spec: ModelSpec, graph: Builder, state: Value) -> Value:
-    attention = spec.attention
-    query = linear(graph, attention.query, state)
-    v = [] if attention.v is None else [graph.weight(attention.v)]
+    query, vector = linear(graph, spec.attention.query, state), spec.attention.v
+    if spec.attention.masked_token is not None:
+        # The keys' last column takes so much off a masked token's score that its weight is zero.
+        constant = np.array([vector is None], np.float32)
+        column = linear(graph, Linear(np.zeros((1, state.size), np.float32), constant), state)
+        query = concatenate(graph, [query, column])
+        if vector is not None:
+            vector = np.append(vector, 2 * np.abs(vector).sum() + 20).astype(np.float32)
+    v = [] if vector is None else [graph.weight(vector)]
     context, weights = graph.add(
         names.ADDITIVE_ATTENTION if v else names.DOT_ATTENTION,
         [query.name, names.KEYS, names.VALUES, *v, names.SLOTS, names.LENGTHS],
@@ -96,4 +117,6 @@ def _readout(spec: ModelSpec, graph: Builder, features: dict[Feature, Value]) ->
         linear(graph, term.linear, *(features[feature] for feature in term.features))
         for term in spec.readout.terms
     ]
-    return activate(graph, spec.readout.activation, total(graph, terms))
+    y = activate(graph, spec.readout.activation, total(graph, terms))
+    residual = [features[feature] for feature in spec.readout.residual]
+    return normalise(graph, spec.readout.norm, total(graph, [y, *residual]))
