@@ -1,7 +1,6 @@
 """The latency-throughput curve of continuous against static batching."""
 
 from pathlib import Path
-from xml.etree.ElementTree import tostring
 
 from rnnserve.loadtest.charts import latency_against_throughput
 from rnnserve.loadtest.inputs import read_texts
@@ -44,8 +43,7 @@ def main():
         for runs in curves.values():
             runs[0].steps = list(runs)
         chart = latency_against_throughput([runs[0] for runs in curves.values()])
-        chart.set("width", "700")
-        args.chart.write_text(tostring(chart, encoding="unicode") + "\n", "utf-8")
+        args.chart.write_text(chart, "utf-8")
 
 
 if __name__ == "__main__":

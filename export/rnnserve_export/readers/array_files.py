@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 import warnings
 from pathlib import Path
 from tokenize import TokenError
@@ -10,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import safetensors
-from numpy.lib import format as npy
 
 from rnnserve_export.readers.archives import open_archive, read_member
 from rnnserve_export.readers.placeholder import Placeholder
@@ -48,19 +46,10 @@ def read_npz(path: Path) -> dict[str, Any]:
 
 
 def _read_npy(name: str, data: bytes) -> Any:
-    """`numpy.load` would allocate whatever size the header claims."""
-    stream = io.BytesIO(data)
     try:
         with warnings.catch_warnings(action="ignore"):  # about headers from Python 2
-            short = npy.read_magic(stream) == (1, 0)
-            read_header = npy.read_array_header_1_0 if short else npy.read_array_header_2_0
-            shape, fortran, dtype = read_header(stream)
-    except (ValueError, SyntaxError, TokenError, TypeError, LookupError):
-        raise ValueError(f"{name!r:.100} is not a NumPy array") from None
-    if dtype.hasobject:
-        return Placeholder("numpy.ndarray of objects", ())
-    count = math.prod(shape)
-    if min(shape, default=0) < 0 or count * dtype.itemsize > len(data) - stream.tell():
-        raise ValueError(f"{name!r:.100} is cut short")
-    array = np.frombuffer(data, dtype, count, stream.tell())
-    return array.reshape(shape, order="F" if fortran else "C")
+            return np.load(io.BytesIO(data), allow_pickle=False)
+    except (ValueError, MemoryError, EOFError, SyntaxError, TokenError, TypeError) as error:
+        if "Object arrays" in str(error):
+            return Placeholder("numpy.ndarray of objects", ())
+        raise ValueError(f"{name!r:.100} is cut short, or is not a NumPy array") from None

@@ -5,20 +5,43 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
 from rnnserve.api.errors import CheckpointError, InputError
 from rnnserve.api.text_files import read_lines, read_text
 from rnnserve_export.readers.placeholder import Placeholder
 
 _MAX_BYTES = 64 << 20
-_MAX_DEPTH = 100
 _MAX_REPEATED = 100_000  # nodes that aliases stand for
 
-# PyYAML has its C parser on most platforms.
-_SAFE: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_TEXT: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_TAGGED: Any = type("Tagged", (_SAFE,), {})
-_TAGGED.add_constructor("tag:yaml.org,2002:python/tuple", _SAFE.construct_sequence)
+
+class _Bounded(Composer):
+    """Refuses aliases of aliases, which grow exponentially when they are merged.
+
+    It takes the place of the C composer, which crashes on deep nesting.
+    """
+
+    def __init__(self, text: str) -> None:
+        super(Composer, self).__init__(text)  # type: ignore[call-arg]
+        self.anchors = {}
+        self._sizes: dict[yaml.Node | None, int] = {}
+        self._count = self._repeated = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        before = self._count
+        node: yaml.Node = super().compose_node(parent, index)
+        repeated = self._sizes.get(node, 0)  # only an alias gives a node that was seen before
+        self._count += repeated or 1
+        self._repeated += repeated
+        self._sizes[node] = self._count - before
+        if self._repeated > _MAX_REPEATED:
+            raise RecursionError
+        return node
+
+
+_TEXT: Any = type("Text", (_Bounded, yaml.CBaseLoader), {})
+_TAGGED: Any = type("Tagged", (_Bounded, yaml.CSafeLoader), {})
+_TAGGED.add_constructor("tag:yaml.org,2002:python/tuple", _TAGGED.construct_sequence)
 _TAGGED.add_multi_constructor("", lambda loader, tag, node: Placeholder(tag, ()))
 
 
@@ -57,8 +80,9 @@ def parse_json(text: str, origin: object) -> Any:
 def parse_yaml(text: str, origin: object, as_text: bool = False) -> Any:
     """A tag that names a Python object gives a placeholder."""
     try:
-        _check_shape(text)
         return yaml.load(text, _TEXT if as_text else _TAGGED)
+    except RecursionError:
+        raise CheckpointError(f"{origin} nests or repeats itself too much.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
         hint = " Indent with spaces, not tabs." if "\n\t" in text else ""
@@ -79,22 +103,3 @@ def _text(path: Path) -> str:
         return read_text(_checked(path))
     except InputError as error:
         raise CheckpointError(str(error)) from None
-
-
-def _check_shape(text: str) -> None:
-    """The loader recurses on nesting, and aliases of aliases grow exponentially when merged."""
-    open_nodes: list[tuple[str | None, int]] = []  # each one's anchor, and the count at its start
-    sizes: dict[str | None, int] = {}
-    count = repeated = 0
-    for event in yaml.parse(text, _TEXT):
-        count += 1
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_nodes.append((event.anchor, count))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = open_nodes.pop()
-            sizes[anchor] = count - start
-        elif isinstance(event, yaml.AliasEvent):
-            count += sizes.get(event.anchor, 0)
-            repeated += sizes.get(event.anchor, 0)
-        if len(open_nodes) > _MAX_DEPTH or repeated > _MAX_REPEATED:
-            raise ValueError("it nests or repeats itself too much")

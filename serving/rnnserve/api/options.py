@@ -3,45 +3,34 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 from rnnserve.api.errors import InputError
 
-_LARGEST_COUNT = 2**31 - 1
-
-# Lowest and highest value of each numeric option.
-_WHOLE = {
-    "beam": (1, _LARGEST_COUNT),
-    "n_best": (1, _LARGEST_COUNT),
-    "max_length": (1, _LARGEST_COUNT),
-    "min_length": (0, _LARGEST_COUNT),
-    "no_repeat_ngram": (0, _LARGEST_COUNT),
-    "top_k": (0, _LARGEST_COUNT),
-    "seed": (0, 2**64 - 1),
-}
-_FRACTIONAL = {
-    "length_penalty": (0, 10),
-    "coverage_penalty": (0, 100),
-    "repetition_penalty": (1, 100),
-    "temperature": (0, 100),
-}
+Positive = Annotated[int, Meta(ge=1, lt=2**31)]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Options:
     """`None` takes the bundle's default, which is its toolkit's. Lengths count tokens."""
 
-    beam: int | None = None
-    n_best: int = 1
-    max_length: int | None = None  # replaces the limit that is tied to the source's length
-    min_length: int | None = None
-    length_penalty: float | None = None  # the exponent in the toolkit's own formula
-    coverage_penalty: float = 0.0  # beta of Wu et al. (2016)
-    repetition_penalty: float = 1.0  # multiplies the log-probability of a token already used
-    no_repeat_ngram: int = 0
-    temperature: float = 0.0  # above zero, draws `n_best` samples in place of a search
-    top_k: int = 0  # samples from this many tokens only; zero means all
+    beam: Positive | None = None
+    n_best: Positive = 1
+    max_length: Positive | None = None  # replaces the limit that is tied to the source's length
+    min_length: Count | None = None
+    # The exponent in the toolkit's own formula.
+    length_penalty: Annotated[float, Meta(ge=0, le=10)] | None = None
+    coverage_penalty: Annotated[float, Meta(ge=0, le=100)] = 0.0  # beta of Wu et al. (2016)
+    # Multiplies the log-probability of a token already used.
+    repetition_penalty: Annotated[float, Meta(ge=1, le=100)] = 1.0
+    no_repeat_ngram: Count = 0
+    # Above zero, draws `n_best` samples in place of a search.
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.0
+    top_k: Count = 0  # samples from this many tokens only; zero means all
     seed: int | None = None  # without one, samples differ from call to call
     prefix: str = ""  # the translation starts with this text
     replace_unknown: bool = False  # copies the most attended source piece over an unknown one
@@ -50,15 +39,11 @@ class Options:
     document: bool = False  # splits each text into sentences, keeping its white space
 
     def __post_init__(self) -> None:
-        for name, bounds in _WHOLE.items():
-            self._check_number(name, Integral, "a whole number", *bounds)
-        for name, bounds in _FRACTIONAL.items():
-            self._check_number(name, Real, "a number", *bounds)
-        for name in ("replace_unknown", "alignments", "attention", "document"):
-            if getattr(self, name) not in (True, False):
-                raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}.")
-        if not isinstance(self.prefix, str):
-            raise InputError(f"prefix must be text, not {type(self.prefix).__name__}.")
+        for name, field in self.__dataclass_fields__.items():
+            if (value := getattr(self, name)) is not field.default:
+                object.__setattr__(self, name, convert_option(name, value))
+        if not 0 <= (self.seed or 0) < 2**64:  # past the bounds that msgspec can state
+            raise InputError(f"seed must be from 0 to {2**64 - 1}, not {self.seed}.")
         if self.temperature and (self.beam or 1) > 1:
             raise InputError("sampling takes no beam. Leave out either temperature or beam.")
         if self.top_k and not self.temperature:
@@ -68,15 +53,21 @@ class Options:
         if (self.min_length or 0) > (self.max_length or math.inf):
             raise InputError(f"min_length {self.min_length} is above max_length {self.max_length}.")
 
-    def _check_number(self, name: str, kind: type, noun: str, low: int, high: int) -> None:
-        value = getattr(self, name)
-        if value is None and self.__dataclass_fields__[name].default is None:
-            return
-        # The first test spares the usual types a slow abstract-class check.
-        fits = type(value) is int or (isinstance(value, kind) and not isinstance(value, bool))
-        if not (fits and low <= value <= high):
-            span = f"of at least {low}" if high == _LARGEST_COUNT else f"from {low} to {high}"
-            raise InputError(f"{name} must be {noun} {span}, not {value!r}.")
+
+def convert_option(name: str, value: Any, *, from_text: bool = False) -> Any:
+    """The value in the option's own type. With `from_text`, "0.5" is a number too."""
+    fields = Options.__dataclass_fields__
+    if name not in fields:
+        raise InputError(f"there is no option {name!r}. The options are {', '.join(fields)}.")
+    plain = value.item() if getattr(value, "shape", None) == () else value  # NumPy's scalars
+    is_switch = fields[name].type is bool and type(plain) is int  # as 0 or 1
+    try:
+        return msgspec.convert(plain, fields[name].type, strict=not (from_text or is_switch))
+    except (msgspec.ValidationError, UnicodeError) as error:
+        wanted = str(error).removeprefix("Expected ").partition(", got")[0].replace("`", "")
+        raise InputError(
+            f"{name} must be {wanted.removesuffix(' | null')}, not {value!r:.80}."
+        ) from None
 
 
 _DEFAULTS = Options()
@@ -90,8 +81,4 @@ def merge_options(options: Options | None, fields: Mapping[str, Any]) -> Options
         raise InputError(f"options must be an Options, not {type(options).__name__}.")
     if not fields:
         return options
-    names = Options.__dataclass_fields__
-    for name in fields:
-        if name not in names:
-            raise InputError(f"there is no option {name!r}. The options are {', '.join(names)}.")
-    return replace(options, **fields)
+    return replace(options, **{name: convert_option(name, value) for name, value in fields.items()})

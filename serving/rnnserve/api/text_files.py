@@ -12,6 +12,8 @@ import sys
 from collections.abc import Iterator
 from io import BufferedIOBase, RawIOBase
 
+import charset_normalizer
+
 from rnnserve.api.errors import InputError
 
 STANDARD_INPUT = "-"
@@ -23,9 +25,9 @@ Line = str | InputError  # an error holds the place of a line that cannot be rea
 _CHUNK = 1 << 16
 _PAUSE_SECONDS = 0.1  # a writer that is silent this long after a CR waits for an answer
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_SAMPLE = 4096
+_MARK = "\ufeff"
 _WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-_MARKS = {"\ufeff".encode(name): name for name in ("utf-8", *_WIDE)}
 _PACKED = {
     b"\x1f\x8b": "gzip",
     b"\xfd7zXZ": "xz",
@@ -33,10 +35,9 @@ _PACKED = {
     b"PK\x03\x04": "zip",
 }
 _ASCII = re.compile(r"[\t\n\r -~]")
-_NOT_TEXT = re.compile(r"[\0-\x08\ufffd]")
 
 # Decoders put a lone surrogate, which no valid text holds, in place of an invalid byte.
-INVALID = re.compile(r"[\ud800-\udfff]")
+_INVALID = re.compile(r"[\ud800-\udfff]")
 
 
 def read_lines(
@@ -78,7 +79,7 @@ def read_blocks(
 
 
 def display_name(path: Source) -> str:
-    return "standard input" if path == STANDARD_INPUT else os.fspath(path)
+    return "standard input" if os.fspath(path) == STANDARD_INPUT else os.fspath(path)
 
 
 def scan(
@@ -94,9 +95,17 @@ def scan(
         if not (more := _read(stream)):
             break
         chunk += more
-    encoding, mark_size = detect_encoding(chunk, stated, name)
-    decoder, splitter = make_decoder(encoding), _Splitter(max_characters)
-    number, ended, chunk = 0, not chunk, chunk[mark_size:]
+    for magic, packer in _PACKED.items():
+        if chunk.startswith(magic):
+            raise InputError(f"{name} is a {packer} archive, not text. Unpack it first.")
+    encoding = name_encoding(chunk, stated)
+    decoder, splitter = (
+        codecs.getincrementaldecoder(encoding)("rnnserve.mark"),
+        _Splitter(max_characters),
+    )
+    number, ended = 0, not chunk
+    if encoding.startswith("utf-"):
+        chunk = chunk.removeprefix(_MARK.encode(encoding))
     while True:
         lines = splitter.feed(decoder.decode(chunk, ended))
         if ended:
@@ -108,7 +117,7 @@ def scan(
             number += 1
             if line is None:
                 problem = f"longer than the limit of {max_characters:,} characters. Split it"
-            elif not line.isascii() and (invalid := INVALID.search(line)):
+            elif not line.isascii() and (invalid := _INVALID.search(line)):
                 remedy = f"Name its encoding, as in {flag} cp1252" if flag else "Save it as UTF-8"
                 byte = ord(invalid[0]) & 0xFF
                 problem = f"byte 0x{byte:02X} is not valid {encoding.upper()}. {remedy}"
@@ -182,7 +191,7 @@ class _Splitter:
 
 def _open(path: Source) -> RawIOBase:
     # Unbuffered, so that `select` sees all that has arrived, and no lock is held at exit.
-    if path != STANDARD_INPUT:
+    if os.fspath(path) != STANDARD_INPUT:
         return open(path, "rb", buffering=0)
     if sys.stdin is None:
         raise OSError("it is closed")
@@ -222,46 +231,23 @@ def check_encoding(name: str) -> str:
     return "utf-8" if canonical == "utf-8-sig" else canonical
 
 
-def detect_encoding(start: bytes, stated: str | None, name: str) -> tuple[str, int]:
-    """The encoding, and the size of its byte order mark. A mark overrules a stated encoding."""
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding, len(mark)
-    for magic, packer in _PACKED.items():
-        if start.startswith(magic):
-            raise InputError(f"{name} is a {packer} archive, not text. Unpack it first.")
-    sample = start[:4096]
-    if stated in ("utf-16", "utf-32"):
-        return _likeliest(sample, (f"{stated}-le", f"{stated}-be")) or f"{stated}-le", 0
-    if stated is None and _looks_wide(sample):
-        stated = _likeliest(sample, _WIDE)
-    return stated or "utf-8", 0
+def name_encoding(start: bytes, stated: str | None = None) -> str:
+    """The encoding of text that starts so. A byte order mark overrules a stated encoding."""
+    start = start[:_SAMPLE]
+    family = [name for name in _WIDE if name.startswith(stated or "")]
+    for name in ("utf-8", *_WIDE):  # UTF-32's little-endian mark starts with UTF-16's
+        if start.startswith(_MARK.encode(name)):
+            return name
+    if b"\0" not in start or not family or stated in _WIDE:
+        return family[0] if stated and family else stated or "utf-8"
+    # Left to itself, the library takes a few bytes of UTF-8, or of the other byte order, for
+    # Chinese in UTF-16. So it is offered only the readings that show some ASCII.
+    offered = [name for name in family if _ASCII.search(start.decode(name, "ignore"))]
+    offered += family[:1] if stated else ["utf-8"]
+    best = charset_normalizer.from_bytes(start, cp_isolation=offered).best()
+    return codecs.lookup(best.encoding).name if best else offered[0]
 
 
-def make_decoder(encoding: str) -> codecs.IncrementalDecoder:
-    # The built-in handler is far faster, but cannot mark the bytes below 128 of other encodings.
-    errors = "surrogateescape" if encoding in ("utf-8", "ascii") else "rnnserve.mark"
-    return codecs.getincrementaldecoder(encoding)(errors)
-
-
-def _looks_wide(sample: bytes) -> bool:
-    """Whether this is more than UTF-8 with a stray NUL."""
-    if b"\0" not in sample:
-        return False
-    as_utf8 = sample.decode("utf-8", "replace")
-    narrow_line_ends = b"\n" in sample and b"\n\0" not in sample and b"\0\n" not in sample
-    if narrow_line_ends and "\ufffd" not in as_utf8:
-        return False
-    return len(_NOT_TEXT.findall(as_utf8)) * 6 >= len(sample)
-
-
-def _likeliest(sample: bytes, encodings: tuple[str, ...]) -> str | None:
-    """Text in any script has spaces or line ends, which only the right byte order shows."""
-    best, most = None, (0, 0)
-    for encoding in encodings:
-        text = codecs.getincrementaldecoder(encoding)("replace").decode(sample)
-        plain = len(_ASCII.findall(text))
-        evidence = (sum(map(text.count, " \n\r")), plain)
-        if evidence > most and len(_NOT_TEXT.findall(text)) * 4 <= plain:
-            best, most = encoding, evidence
-    return best
+def decode(data: bytes) -> str:
+    """A whole document in any of the UTF encodings. Raises UnicodeError."""
+    return data.decode(name_encoding(data)).removeprefix(_MARK)

@@ -1,6 +1,7 @@
 """The flags that several commands share: how to decode, and how to reach a server."""
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -41,6 +42,15 @@ _OPTIONS = (
     click.option("--tls-cert", type=FILE, help="The client's certificate, for mutual TLS."),
     click.option("--tls-key", type=FILE, help="Its private key."),
 )
+
+
+class Number(click.FloatRange):
+    """click's own range lets NaN through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
 
 
 def decoding_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -12,13 +12,16 @@ import click
 
 from rnnserve.api.errors import InputError
 from rnnserve.api.options import Options
-from rnnserve.cli.flags import FILE, connection_options, decoding_options
+from rnnserve.cli.flags import FILE, Number, connection_options, decoding_options
+from rnnserve.loadtest.calls import MAX_IN_FLIGHT, MAX_RATE, MAX_WORKERS
 
 if TYPE_CHECKING:
     from rnnserve.loadtest.plan import Plan
     from rnnserve.loadtest.report import Report, Run
     from rnnserve.rpc.credentials import Connection
 
+_MONTH = 30 * 24 * 3600
+_RATE = Number(0.001, MAX_RATE)
 _INPUT = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 
@@ -33,18 +36,29 @@ Examples:
 
 @click.command(epilog=_EXAMPLES)
 @click.argument("address", required=False)
-@click.option("--rate", type=float, metavar="R", help="Calls a second.  [default: 50]")
+@click.option("--rate", type=_RATE, metavar="R", help="Calls a second.  [default: 50]")
 @click.option(
     "--arrivals", type=click.Choice(["poisson", "constant"]), help="At a rate.  [default: poisson]"
 )
-@click.option("--concurrency", type=int, metavar="N", help="Keep N calls in flight instead.")
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1, MAX_IN_FLIGHT),
+    metavar="N",
+    help="Keep N calls in flight instead.",
+)
 @click.option("--trace", type=_INPUT, help="Replay the times, and any texts, of this file instead.")
-@click.option("--speed", type=float, metavar="X", help="Replay the trace X times as fast.")
-@click.option("--duration", type=float, metavar="SECONDS", help="Of each step.  [default: 10]")
-@click.option("--warmup", type=float, metavar="SECONDS", help="Uncounted load before each step.")
+@click.option(
+    "--speed", type=Number(0.001, 1_000_000), metavar="X", help="Replay the trace X times as fast."
+)
+@click.option(
+    "--duration", type=Number(0.001, _MONTH), metavar="SECONDS", help="Of each step.  [default: 10]"
+)
+@click.option(
+    "--warmup", type=Number(0, _MONTH), metavar="SECONDS", help="Uncounted load before each step."
+)
 @click.option("--input", type=_INPUT, help="One text a line.  [default: a sample in English]")
 @click.option("--encoding", metavar="NAME", help="Of the input and the trace.  [default: UTF-8]")
-@click.option("--texts-per-call", type=int, metavar="N", help="[default: 1]")
+@click.option("--texts-per-call", type=click.IntRange(1, 100_000), metavar="N", help="[default: 1]")
 @click.option("--stream", is_flag=True, help="Stream the replies, and time their tokens.")
 @click.option("--sweep", is_flag=True, help="Walk the rates up to saturation, from --rate if set.")
 @click.option(
@@ -54,9 +68,14 @@ Examples:
     help="Such as p99=100ms, ttft.p95=30ms or errors=0.1%. With a load, exit with 1 if it is "
     "missed. Without one, search for the highest rate that meets it.",
 )
-@click.option("--max-rate", type=float, metavar="R", help="Never sweep or search above this.")
+@click.option("--max-rate", type=_RATE, metavar="R", help="Never sweep or search above this.")
 @click.option("--verify", is_flag=True, help="Check replies against those of the idle server.")
-@click.option("--workers", type=int, metavar="N", help="Processes that send.  [default: 1]")
+@click.option(
+    "--workers",
+    type=click.IntRange(1, MAX_WORKERS),
+    metavar="N",
+    help="Processes that send.  [default: 1]",
+)
 @click.option("--json", type=_OUTPUT, help="Save the report as JSON.")
 @click.option("--csv", type=_OUTPUT, help="Save a row for each step.")
 @click.option("--html", type=_OUTPUT, help="Save the report as one page with charts.")

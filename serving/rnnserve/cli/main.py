@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from rnnserve.api.errors import InputError, RnnserveError, printable
+from rnnserve.api.output import guard_standard_output
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoints
@@ -53,6 +54,7 @@ def cli() -> None:
 def main() -> None:
     if sys.stdout is None:
         _fail("standard output is closed. Send it to a file or to /dev/null.", WRONG_USE)
+    guard_standard_output()
     try:
         try:
             with cli.make_context("rnnserve", _arguments()) as context:

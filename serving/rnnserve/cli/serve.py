@@ -14,7 +14,7 @@ from rnnserve.api.errors import InputError
 from rnnserve.api.limits import Limits
 from rnnserve.api.options import Options
 from rnnserve.backends.choice import BACKENDS
-from rnnserve.cli.flags import FILE, silence_grpc
+from rnnserve.cli.flags import FILE, Number, silence_grpc
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _PORT = click.IntRange(0, 65535)
@@ -37,21 +37,15 @@ class _Flag(click.Option):
         return None if value is not None and value.startswith("tcp://") else value
 
 
-class _Seconds(click.FloatRange):
+class _Seconds(Number):
     name = "seconds"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        seconds = super().convert(value, param, ctx)
-        if not seconds <= _LONGEST_SECONDS:
-            self.fail(f"{value} is not a time of at most {_LONGEST_SECONDS:,} seconds.", param, ctx)
-        return seconds
 
 
 class _CommaSeparated(click.types.StringParamType):
     envvar_list_splitter = ","
 
 
-_SECONDS = _Seconds(0)
+_SECONDS = _Seconds(0, _LONGEST_SECONDS)
 
 
 def _flag(name: str, text: str, **details: Any) -> Callable[[Any], Any]:
@@ -91,7 +85,11 @@ def _limit_flags(command: Any) -> Any:
 @_flag("--reload-interval", "Between looks for new files; 0 is never.", type=_SECONDS, default=2)
 @_flag("--drain-delay", "Keep serving this long after SIGTERM.", type=_SECONDS, default=0)
 @_flag("--drain-timeout", "Then wait this long for calls to end.", type=_SECONDS, default=30)
-@_flag("--max-connection-age", "Have gRPC clients reconnect this often.", type=_Seconds(1))
+@_flag(
+    "--max-connection-age",
+    "Have gRPC clients reconnect this often.",
+    type=_Seconds(1, _LONGEST_SECONDS),
+)
 @_flag("--tls-cert", "The server's certificate chain, in PEM form.", type=FILE)
 @_flag("--tls-key", "Its private key.", type=FILE)
 @_flag("--tls-client-ca", "Require client certificates from this authority.", type=FILE)

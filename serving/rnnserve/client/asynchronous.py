@@ -1,16 +1,16 @@
 """The client for asyncio."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Iterable
 from functools import cached_property
 from typing import Any, Self
 
 import grpc
+from tenacity import AsyncRetrying
 
 from rnnserve.api.options import Options
 from rnnserve.api.results import Score, ServerInfo, Translation
 from rnnserve.client.channel import channel_credentials, channel_options
-from rnnserve.client.session import Attempts, Resumption, Session
+from rnnserve.client.session import Resumption, Session
 from rnnserve.rpc import wire
 from rnnserve.rpc.credentials import Connection
 from rnnserve.v1 import translator_pb2 as pb
@@ -46,7 +46,7 @@ class AsyncClient:
         **fields: Any,
     ) -> AsyncGenerator[str, None]:
         request = self._session.stream_request(text, options, fields)
-        return self._pieces(request, self._session.attempts(timeout))
+        return self._pieces(request, self._session.deadline(timeout))
 
     async def score(
         self, sources: Iterable[str], targets: Iterable[str], *, timeout: float | None = None
@@ -80,33 +80,23 @@ class AsyncClient:
         return TranslatorStub(self._channel)  # type: ignore[no-untyped-call]
 
     async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
-        session, attempts = self._session, self._session.attempts(timeout)
-        while True:
-            session.check_open()
-            call = method(request, timeout=attempts.time_left(), metadata=session.metadata)
-            try:
-                reply = await call
-            except grpc.RpcError as error:
-                await asyncio.sleep(session.pause_or_raise(error, attempts))
-            else:
-                session.reached = True
-                return reply
+        session, deadline = self._session, self._session.deadline(timeout)
+        async for attempt in session.attempts(AsyncRetrying, deadline):
+            with attempt:
+                reply = await method(request, **session.call_arguments(deadline))
+        session.reached = True
+        return reply
 
-    async def _pieces(self, request: object, attempts: Attempts) -> AsyncGenerator[str, None]:
+    async def _pieces(self, request: object, deadline: float) -> AsyncGenerator[str, None]:
         session, resumption = self._session, Resumption()
-        while True:
-            session.check_open()
-            call = self._stub.TranslateStream(
-                request, timeout=attempts.time_left(), metadata=session.metadata
-            )
-            try:
-                async for reply in call:
-                    session.reached = True
-                    if piece := resumption.unseen(reply.text, reply.HasField("translation")):
-                        yield piece
-                return
-            except grpc.RpcError as error:
-                await asyncio.sleep(session.pause_or_raise(error, attempts))
+        async for attempt in session.attempts(AsyncRetrying, deadline):
+            with attempt:
                 resumption.restart()
-            finally:
-                call.cancel()
+                call = self._stub.TranslateStream(request, **session.call_arguments(deadline))
+                try:
+                    async for reply in call:
+                        session.reached = True
+                        if piece := resumption.unseen(reply.text, reply.HasField("translation")):
+                            yield piece
+                finally:
+                    call.cancel()

@@ -1,15 +1,15 @@
 """The client for code that waits."""
 
-import time
 from collections.abc import Generator, Iterable
 from typing import Any, Self
 
 import grpc
+from tenacity import Retrying
 
 from rnnserve.api.options import Options
 from rnnserve.api.results import Score, ServerInfo, Translation
 from rnnserve.client.channel import channel_credentials, channel_options
-from rnnserve.client.session import Attempts, Resumption, Session
+from rnnserve.client.session import Resumption, Session
 from rnnserve.rpc import wire
 from rnnserve.rpc.credentials import Connection
 from rnnserve.v1 import translator_pb2 as pb
@@ -51,7 +51,7 @@ class Client:
     ) -> Generator[str, None, Translation]:
         """Yields pieces that join to the translation, and returns it. Closing cancels the call."""
         request = self._session.stream_request(text, options, fields)
-        return self._pieces(request, self._session.attempts(timeout))
+        return self._pieces(request, self._session.deadline(timeout))
 
     def score(
         self, sources: Iterable[str], targets: Iterable[str], *, timeout: float | None = None
@@ -75,32 +75,24 @@ class Client:
         self.close()
 
     def _call(self, method: Any, request: object, timeout: float | None) -> Any:
-        session, attempts = self._session, self._session.attempts(timeout)
-        while True:
-            session.check_open()
-            try:
-                reply = method(request, timeout=attempts.time_left(), metadata=session.metadata)
-            except grpc.RpcError as error:
-                time.sleep(session.pause_or_raise(error, attempts))
-            else:
-                session.reached = True
-                return reply
+        session, deadline = self._session, self._session.deadline(timeout)
+        for attempt in session.attempts(Retrying, deadline):
+            with attempt:
+                reply = method(request, **session.call_arguments(deadline))
+        session.reached = True
+        return reply
 
-    def _pieces(self, request: object, attempts: Attempts) -> Generator[str, None, Translation]:
+    def _pieces(self, request: object, deadline: float) -> Generator[str, None, Translation]:
         session, resumption = self._session, Resumption()
-        while True:
-            session.check_open()
-            call = self._stub.TranslateStream(
-                request, timeout=attempts.time_left(), metadata=session.metadata
-            )
-            try:
-                for reply in call:
-                    session.reached = True
-                    if piece := resumption.unseen(reply.text, reply.HasField("translation")):
-                        yield piece
-                return wire.read_translation(reply.translation)
-            except grpc.RpcError as error:
-                time.sleep(session.pause_or_raise(error, attempts))
+        for attempt in session.attempts(Retrying, deadline):
+            with attempt:
                 resumption.restart()
-            finally:
-                call.cancel()
+                call = self._stub.TranslateStream(request, **session.call_arguments(deadline))
+                try:
+                    for reply in call:
+                        session.reached = True
+                        if piece := resumption.unseen(reply.text, reply.HasField("translation")):
+                            yield piece
+                finally:
+                    call.cancel()
+        return wire.read_translation(reply.translation)

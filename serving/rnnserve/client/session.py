@@ -2,13 +2,19 @@
 
 import dataclasses
 import math
-import random
 import secrets
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
+from tenacity import (
+    BaseRetrying,
+    RetryCallState,
+    retry_if_exception_type,
+    wait_exponential,
+    wait_random_exponential,
+)
 
 from rnnserve.api.errors import EngineError, InputError, UnavailableError
 from rnnserve.api.options import Options, merge_options
@@ -17,36 +23,15 @@ from rnnserve.rpc import wire
 from rnnserve.rpc.credentials import Connection, check_timeout
 from rnnserve.v1 import translator_pb2 as pb
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+# From 0.02 s, doubling up to 1 s. The jitter keeps a dead replica's calls from returning at once.
+_BACK_OFF = wait_exponential(0.014, max=0.7) + wait_random_exponential(0.006, max=0.3)
 _FOREVER = 1e8  # seconds; a much later deadline overflows in gRPC, and has then already passed
 
 # A wrong address or certificate should be reported in under a second.
 _RETRIES_OF_A_STRANGER = 4
 
 
-class Attempts:
-    """The retries and the time that one call has left."""
-
-    def __init__(self, retries: int, timeout: float | None) -> None:
-        self._retries = retries
-        self._failed = 0
-        self._deadline = math.inf
-        if timeout is not None and timeout < _FOREVER:
-            self._deadline = time.monotonic() + timeout
-
-    def time_left(self) -> float | None:
-        return None if self._deadline == math.inf else self._deadline - time.monotonic()
-
-    def pause_after(self, failure: Failure, reached_before: bool) -> float | None:
-        """The seconds to wait before the next attempt, or None if there is to be none."""
-        retries = self._retries if reached_before else min(self._retries, _RETRIES_OF_A_STRANGER)
-        if not failure.passing or self._failed >= retries:
-            return None
-        # The jitter keeps the calls of one dead replica from coming back all at once.
-        longest = min(_FIRST_PAUSE * 2.0 ** min(self._failed, 16), _LONGEST_PAUSE)
-        pause = longest * random.uniform(0.7, 1.0)
-        self._failed += 1
-        return pause if time.monotonic() + pause < self._deadline else None
+_Retrying = TypeVar("_Retrying", bound=BaseRetrying)
 
 
 class Resumption:
@@ -105,22 +90,47 @@ class Session:
         _add_texts(request.targets, targets, "targets")
         return request
 
-    def attempts(self, timeout: float | None) -> Attempts:
+    def deadline(self, timeout: float | None) -> float:
         check_timeout(timeout)
-        return Attempts(self.connection.retries, timeout or self.connection.timeout)
+        timeout = timeout or self.connection.timeout or math.inf
+        return time.monotonic() + timeout if timeout < _FOREVER else math.inf
 
-    def check_open(self) -> None:
+    def call_arguments(self, deadline: float) -> dict[str, Any]:
+        self._check_open()
+        left = None if deadline == math.inf else deadline - time.monotonic()
+        return {"timeout": left, "metadata": self.metadata}
+
+    def attempts(self, retrying: type[_Retrying], deadline: float) -> _Retrying:
+        """Retries what may pass, and then raises the last failure as one of rnnserve's errors."""
+
+        def gives_up(state: RetryCallState) -> bool:
+            failure, retries = self._explain(state), self.connection.retries
+            self.reached |= failure.connected
+            most = retries if self.reached else min(retries, _RETRIES_OF_A_STRANGER)
+            late = time.monotonic() + state.upcoming_sleep >= deadline
+            return not failure.passing or state.attempt_number > most or late
+
+        def fail(state: RetryCallState) -> None:
+            raise self._explain(state).error from _cause(state)
+
+        return retrying(
+            retry=retry_if_exception_type(grpc.RpcError),
+            wait=_BACK_OFF,
+            stop=gives_up,
+            retry_error_callback=fail,
+        )
+
+    def _explain(self, state: RetryCallState) -> Failure:
+        self._check_open()
+        return explain(_cause(state), self.address, self.connection.encrypted)
+
+    def _check_open(self) -> None:
         if self.closed:
             raise UnavailableError("this client is closed. Make a new one.")
 
-    def pause_or_raise(self, cause: grpc.RpcError, attempts: Attempts) -> float:
-        self.check_open()
-        failure = explain(cause, self.address, self.connection.encrypted)
-        self.reached |= failure.connected
-        pause = attempts.pause_after(failure, self.reached)
-        if pause is None:
-            raise failure.error from cause
-        return pause
+
+def _cause(state: RetryCallState) -> Any:
+    return state.outcome and state.outcome.exception()
 
 
 def _options(options: Options | None, fields: dict[str, Any]) -> pb.Options:

@@ -9,6 +9,10 @@ from typing import NamedTuple, Protocol
 OK = "OK"
 INTERRUPTED = "INTERRUPTED"  # the load tester's own; all others are the names of gRPC statuses
 
+MAX_RATE = 100_000.0
+MAX_IN_FLIGHT = 20_000  # bounds a worker's memory when the server stops answering
+MAX_WORKERS = 128  # their pipes must stay below select()'s highest descriptor
+
 # Scores drift with the batch on a GPU, where the text does not.
 _SCORE_TOLERANCE = 0.01
 

@@ -7,28 +7,14 @@ from pathlib import Path
 
 from rnnserve.api.errors import InputError
 from rnnserve.api.options import Options
-from rnnserve.loadtest.calls import Workload
+from rnnserve.loadtest.calls import MAX_RATE, Workload
 from rnnserve.loadtest.grpc_target import GrpcTarget
 from rnnserve.loadtest.inputs import read_texts, read_trace, sample_texts, shuffled
 from rnnserve.loadtest.objectives import LatencyObjective, Objective, parse_objectives
-from rnnserve.loadtest.plan import MAX_RATE, Exploration, Plan
-from rnnserve.loadtest.pool import MAX_WORKERS
-from rnnserve.loadtest.sender import MAX_IN_FLIGHT
+from rnnserve.loadtest.plan import Exploration, Plan
 from rnnserve.loadtest.shapes import Concurrency, Rate, Replay, Step
 
 _DEFAULT_RATE, _DEFAULT_DURATION = 50.0, 10.0
-_LONGEST = 30 * 24 * 3600
-
-_RANGES = {
-    "rate": (0.001, MAX_RATE),
-    "max_rate": (0.001, MAX_RATE),
-    "concurrency": (1, MAX_IN_FLIGHT),
-    "speed": (0.001, 1_000_000),
-    "duration": (0.001, _LONGEST),
-    "warmup": (0, _LONGEST),
-    "texts_per_call": (1, 100_000),
-    "workers": (1, MAX_WORKERS),
-}
 _EXCLUSIVE = (
     ("rate", "concurrency", "trace"),
     ("arrivals", "concurrency", "trace"),
@@ -59,9 +45,6 @@ class Flags:
     workers: int | None
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
-                raise InputError(f"{_flag(name)} must be from {low} to {high:,.0f}, not {value}.")
         for names in _EXCLUSIVE:
             if len(given := [_flag(name) for name in names if getattr(self, name)]) > 1:
                 raise InputError(f"{given[0]} and {given[1]} do not go together. Leave one out.")

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from tqdm import tqdm, trange
 
 from rnnserve.loadtest import search
-from rnnserve.loadtest.calls import OK, Target, Workload
+from rnnserve.loadtest.calls import MAX_RATE, OK, Target, Workload
 from rnnserve.loadtest.objectives import Objective
 from rnnserve.loadtest.pool import Pool
 from rnnserve.loadtest.report import Report, Run
@@ -19,7 +19,6 @@ from rnnserve.loadtest.sender import Progress
 from rnnserve.loadtest.shapes import Concurrency, Rate, Share, Step
 from rnnserve.loadtest.tally import MAX_VERIFIED, Tally, Verifier
 
-MAX_RATE = 100_000.0
 _PROBE_CALLERS = 64  # enough to fill a batch
 _PROBE_SECONDS = 2.0
 _FEWEST_CALLS = 10  # in a step of a search

@@ -25,7 +25,7 @@ from rnnserve.loadtest.shapes import Share, Step
 
 _REPORT_EVERY = 0.05  # seconds; small batches fit the pipe and are quick to pickle
 
-MAX_WORKERS = 128  # their pipes must stay below select()'s highest descriptor
+
 _HEAD_START = 0.05  # seconds for an order to reach every worker
 _POLL = 0.05
 

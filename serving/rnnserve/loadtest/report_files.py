@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +11,8 @@ from pathlib import Path
 import msgspec
 
 from rnnserve.api.errors import InputError, UnavailableError
+from rnnserve.api.output import write_file
+from rnnserve.api.text_files import decode
 from rnnserve.loadtest.page import to_html
 from rnnserve.loadtest.report import PERCENTILES, Report, Run
 
@@ -79,9 +80,9 @@ class Destinations:
                 if path == _STANDARD_OUTPUT:
                     sys.stdout.buffer.write(render().encode())
                 elif path:
-                    path.write_bytes(render().encode())
-            except OSError as error:
-                failures.append(f"cannot write {path}: {error.strerror}.")
+                    write_file(path, render().encode())
+            except UnavailableError as error:
+                failures.append(str(error))
         if failures:
             raise UnavailableError(" ".join(failures))
 
@@ -95,7 +96,7 @@ def read_report(path: Path) -> Report:
         content = file.read(_LARGEST_REPORT)
     try:
         # A shell's redirection may have saved it with a BOM, or as UTF-16.
-        return msgspec.json.decode(content.decode(json.detect_encoding(content)), type=Report)
+        return msgspec.json.decode(decode(content), type=Report)
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{path} is not a report from 'rnnserve loadtest --json' ({error})."

@@ -6,10 +6,9 @@ import time
 from collections.abc import Coroutine, Iterator
 from dataclasses import dataclass
 
-from rnnserve.loadtest.calls import INTERRUPTED, Call, Caller, Reply, Workload
+from rnnserve.loadtest.calls import INTERRUPTED, MAX_IN_FLIGHT, Call, Caller, Reply, Workload
 from rnnserve.loadtest.shapes import Concurrency, Share, Step
 
-MAX_IN_FLIGHT = 20_000  # bounds a worker's memory when the server stops answering
 _OVERTIME = 1.0  # seconds after the end of a step in which late calls are still sent
 _PATIENCE = 2.0  # seconds that calls in flight are awaited after an interrupt
 _BURST = 16  # overdue calls to send before replies get a turn

@@ -1,22 +1,17 @@
 """The Open Inference Protocol (KServe v2), which Triton's and KServe's clients speak."""
 
-import ast
-import importlib.util
 import math
 import struct
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
-from google.protobuf.descriptor import FileDescriptor
-from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import Message
-from google.protobuf.message_factory import GetMessageClass
+from open_inference.grpc import protocol
 
-from rnnserve.api.errors import InputError, UnavailableError
+from rnnserve.api.errors import InputError
 from rnnserve.api.limits import Limits, too_many_sentences
-from rnnserve.api.options import Options, merge_options
+from rnnserve.api.options import Options, convert_option
 from rnnserve.api.results import Hypothesis, Translation
 from rnnserve.server.grpc_health import Health
 from rnnserve.server.grpc_routes import Context, Handler, Routes
@@ -26,30 +21,7 @@ from rnnserve.server.statuses import UnknownModelError
 INPUT = "text"
 
 
-def _read_descriptor() -> FileDescriptor:
-    spec = importlib.util.find_spec("open_inference.grpc.protocol")
-    if spec is not None and spec.origin is not None:
-        with open(spec.origin, "rb") as module:
-            for node in ast.walk(ast.parse(module.read())):
-                match node:
-                    case ast.Call(
-                        func=ast.Attribute(attr="AddSerializedFile"),
-                        args=[ast.Constant(value=bytes(serialized))],
-                    ):
-                        file: FileDescriptor = DescriptorPool().AddSerializedFile(serialized)
-                        return file
-    raise UnavailableError("the server needs open-inference-grpc 2.0. Reinstall rnnserve.")
-
-
-_FILE = _read_descriptor()
-INFERENCE_SERVICE = _FILE.services_by_name["GRPCInferenceService"]
-
-if TYPE_CHECKING:
-    from open_inference.grpc import protocol
-else:
-    protocol = SimpleNamespace(
-        **{name: GetMessageClass(kind) for name, kind in _FILE.message_types_by_name.items()}
-    )
+INFERENCE_SERVICE = protocol.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 
 
 class Output(NamedTuple):
@@ -93,8 +65,9 @@ def read_options(request: protocol.ModelInferRequest) -> Options:
     for name, parameter in request.parameters.items():
         kind = parameter.WhichOneof("parameter_choice")
         if kind is not None and name not in _FOREIGN_PARAMETERS:
-            fields[name] = getattr(parameter, kind)
-    options = merge_options(None, fields)
+            # KServe's client sends a float as a string.
+            fields[name] = convert_option(name, getattr(parameter, kind), from_text=True)
+    options = Options(**fields)
     if options.alignments or options.attention:
         raise InputError("this protocol has no output for alignments or attention. Use Translate.")
     return options

@@ -1,6 +1,5 @@
 """The JSON of OpenNMT-py's REST server."""
 
-import json
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ import msgspec
 from rnnserve.api.errors import InputError
 from rnnserve.api.options import Options, merge_options
 from rnnserve.api.results import Hypothesis, ModelInfo, Translation
+from rnnserve.api.text_files import decode
 
 _EXAMPLE = '[{"src": "Good morning."}]'
 _WORD = re.compile(r"\S+")
@@ -26,7 +26,7 @@ class Item(msgspec.Struct, gc=False):
 def read_items(body: bytes) -> list[Item]:
     try:
         # Like OpenNMT-py's server, this takes UTF-16 and a byte order mark, as PowerShell sends.
-        return msgspec.json.decode(body.decode(json.detect_encoding(body)), type=list[Item])
+        return msgspec.json.decode(decode(body), type=list[Item])
     except UnicodeError:
         raise InputError("the body is not valid UTF-8. Send it in that encoding.") from None
     except (msgspec.DecodeError, RecursionError) as error:

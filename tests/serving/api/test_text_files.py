@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rnnserve.api.errors import InputError
-from rnnserve.api.text_files import read_lines, read_text, scan
+from rnnserve.api.text_files import decode, read_lines, read_text, scan
 
 SCRIPTS = {
     "latin": ["Où est le café ?", "", "\tDeux\xa0mots ", "e\u0301 😀"],
@@ -188,3 +188,13 @@ def test_a_piped_line_does_not_wait_for_the_next(encoding, end, blocking):
         for line in ("", "a", "é b"):
             pipe.write((line + end).encode(encoding))
             assert blocks.get(timeout=30) == [line]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["<unk>\n▁the\n@@\n&apos;", '[{"src":"上午"}]', "0\t1\r2\t3", "😀 " * 2000],
+    ids=range(4),
+)
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_whole_document_in_any_utf(text, encoding):
+    assert decode(text.encode(encoding)) == decode(f"\ufeff{text}".encode(encoding)) == text

@@ -11,9 +11,10 @@ from xml.etree import ElementTree
 
 import click
 import pytest
+from matplotlib.figure import Figure
 
 from rnnserve import AttentionMap, InputError, Options, Translator
-from rnnserve.api.drawing import draw_attention
+from rnnserve.api.drawing import draw_attention, heat_map
 from rnnserve.cli.translate import translate
 from tests.serving.live_server import running_server
 
@@ -177,11 +178,11 @@ def test_labels_stay_text_in_a_plot(tmp_path):
     attention = AttentionMap(tokens, tokens[:2], ((0.25, 0.75, 0, 0, 0), (0, 0, 0, 0, 1)))
     draw_attention(attention, tmp_path / "a.svg")
     picture = ElementTree.parse(tmp_path / "a.svg")
-    labels = [element.text for element in picture.findall("{*}text")]
+    labels = [element.text for element in picture.findall(".//{*}text")]
     assert labels[:7] == [*tokens[:3], "\\x01", "上", *tokens[:2]]
-    cells = picture.findall("{*}rect[@fill-opacity]")
-    assert [float(cell.get("fill-opacity")) for cell in cells] == [0.25, 0.75, 1]
-    pytest.importorskip("matplotlib")
+    drawn = Figure()
+    heat_map(attention, drawn)
+    assert drawn.axes[0].images[0].get_array().tolist() == list(map(list, attention.weights))
     draw_attention(attention, tmp_path / "a.png")
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 

@@ -12,7 +12,7 @@ import pytest
 
 from rnnserve import AsyncClient, Client, EngineError, InputError, Translator, UnavailableError
 from rnnserve.client.channel import Failure
-from rnnserve.client.session import Attempts, Resumption
+from rnnserve.client.session import Resumption
 from rnnserve.v1 import translator_pb2 as pb
 from rnnserve.v1.translator_pb2_grpc import TranslatorServicer, add_TranslatorServicer_to_server
 from tests.serving.live_server import eventually, running_server

@@ -12,9 +12,7 @@ from cryptography.hazmat.primitives import serialization
 
 from rnnserve import Client, InputError, UnavailableError
 from rnnserve.rpc.credentials import read_api_keys, read_authorities, read_identity
-from rnnserve.server.grpc_inference import SERVICE as INFERENCE
-from rnnserve.server.grpc_listener import SERVICE_NAMES as REFLECTION
-from rnnserve.server.grpc_routes import SERVICE as TRANSLATOR
+from rnnserve.server.grpc_routes import TRANSLATOR_SERVICE as TRANSLATOR
 from tests.serving.live_server import running_server
 from tests.serving.server.calling import TEXTS, failed_start, health, http, triton_input
 
@@ -24,15 +22,13 @@ HTTP_ROUTES = [
     ("/metrics", None),
 ]
 HTTP_HEALTH = ["/translator/health", "/readyz", "/livez"]
-GRPC_HEALTH = {"ServerLive", "ServerReady", "ModelReady"}
 GRPC_ROUTES = [
+    *(f"/{TRANSLATOR.full_name}/{method.name}" for method in TRANSLATOR.methods),
     *(
-        f"/{service.full_name}/{method.name}"
-        for service in (TRANSLATOR, INFERENCE)
-        for method in service.methods
-        if method.name not in GRPC_HEALTH
+        f"/inference.GRPCInferenceService/{method}"
+        for method in ("ServerMetadata", "ModelMetadata", "ModelInfer")
     ),
-    *(f"/{name}/ServerReflectionInfo" for name in REFLECTION),
+    *(f"/grpc.reflection.{v}.ServerReflection/ServerReflectionInfo" for v in ("v1", "v1alpha")),
 ]
 
 

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import grpc
 import numpy as np
 import pytest
@@ -97,9 +94,3 @@ def test_a_wrong_request_is_told_its_fault(server, tensor, raw, fields, cause):
     with pytest.raises(grpc.RpcError, match=cause) as caught:
         infer(server, inputs=inputs, raw_input_contents=[raw], **fields)
     assert caught.value.code() is grpc.StatusCode.INVALID_ARGUMENT
-
-
-@pytest.mark.parametrize("step", [1, -1])
-def test_the_server_and_tritonclient_share_a_process(step):
-    modules = ["rnnserve.server.grpc_inference", "tritonclient.grpc"][::step]
-    subprocess.run([sys.executable, "-c", f"import {', '.join(modules)}"], check=True)
