@@ -12,6 +12,7 @@ import pytest
 
 import rnnserve
 from rnnserve.cli.main import cli
+from tests.serving.live_server import running_server
 from tests.support import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -65,3 +66,15 @@ def test_links_lead_somewhere(page):
 def test_the_public_names_are_the_documented_ones():
     manual = text_of(ROOT / "docs/python.md") + text_of(ROOT / "docs/api.md")
     assert [name for name in rnnserve.__all__ if not re.search(rf"`{name}\b", manual)] == []
+
+
+def test_the_way_of_a_sentence_names_the_files_that_it_crosses(demo):
+    section = text_of(ROOT / "docs/architecture.md").split("## One sentence")[1].split("##")[0]
+    env = {"PYTHONPATH": ROOT, "RNNSERVE_HTTP_PORT": "", "RNNSERVE_RELOAD_INTERVAL": 0}
+    with running_server(demo, env=env, module="tests.docs.traced_server") as server:
+        with rnnserve.Client(server.address) as client:
+            client.translate(["Good morning."])
+        server.process.terminate()
+        server.exit_status()
+    crossed = [event["file"] for event in server.events("crossed")]
+    assert set(re.findall(r"`(\S+\.py)`", section)) == set(crossed)

@@ -1,6 +1,5 @@
 """`manifest.json`: what a bundle says about itself, and the checks that its parts fit together."""
 
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rnnserve.api.errors import BundleError
+from rnnserve.api.text_files import decode
 from rnnserve.bundle import graph_names as names
 from rnnserve.bundle.signature import Signature, simplest_signature
 
@@ -145,7 +145,7 @@ def parse_manifest(data: bytes, path: Path) -> Manifest:
     try:
         if len(data) > MAX_MANIFEST_BYTES:
             raise ValueError(f"it is larger than {MAX_MANIFEST_BYTES:,} bytes")
-        text = data.decode(json.detect_encoding(data))  # an editor may have saved it again
+        text = decode(data)  # an editor may have saved it again
         _check_version(msgspec.json.decode(text, type=_Version), path)
         manifest = msgspec.json.decode(text, type=Manifest)
         if fault := next(manifest_faults(manifest), None):

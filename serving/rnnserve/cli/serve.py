@@ -112,19 +112,18 @@ def serve(
     RNNSERVE_BUNDLE.
     """
     silence_grpc()
-    from rnnserve.server.lifecycle import run
     from rnnserve.server.settings import ServerSettings
 
-    limits = Limits(**{name: flags.pop(name) for name in _LIMITS})
-    run(
-        ServerSettings(
-            limits=limits,
-            http_options=_options(http_options),
-            api_keys=_keys_in_environment(),
-            models=_models(bundle, model),
-            **flags,
-        )
+    settings = ServerSettings(
+        limits=Limits(**{name: flags.pop(name) for name in _LIMITS}),
+        http_options=_options(http_options),
+        api_keys=_keys_in_environment(),
+        models=_models(bundle, model),
+        **flags,
     )
+    from rnnserve.server.lifecycle import run  # a wrong flag need not wait for gRPC to load
+
+    run(settings)
 
 
 def _models(bundle: Path | None, named: Sequence[str]) -> dict[str, Path]:

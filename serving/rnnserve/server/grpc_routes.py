@@ -41,7 +41,7 @@ class Routes:
         async def handle(raw: bytes, context: Context) -> bytes:
             try:
                 with self._call(name, context) as call:
-                    self.service.keys.check(call.headers)
+                    self._authorise(call)
                     return (await work(call, _parse(kind, raw))).SerializeToString()
             except RnnserveError as error:
                 refusal = refusal_for(error)
@@ -65,7 +65,7 @@ class Routes:
 
             try:
                 with self._call(name, context) as call:
-                    self.service.keys.check(call.headers)
+                    self._authorise(call)
                     await work(call, _parse(kind, raw), send)
                     return
             except RnnserveError as error:
@@ -80,6 +80,10 @@ class Routes:
             return _NO_HEADERS
         metadata: Any = context.invocation_metadata() or ()
         return {key: value for key, value in metadata if isinstance(value, str)}
+
+    def _authorise(self, call: Call) -> None:
+        if self._reads_headers:
+            self.service.keys.check(call.headers)
 
     def _call(self, name: str, context: Context) -> Call:
         return self.service.call(name, self.headers(context), context.time_remaining())

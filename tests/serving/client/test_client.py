@@ -5,13 +5,21 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 
-from rnnserve import AsyncClient, Client, EngineError, InputError, Translator, UnavailableError
-from rnnserve.client.channel import Failure
+from rnnserve import (
+    AsyncClient,
+    Client,
+    EngineError,
+    InputError,
+    RnnserveError,
+    Translator,
+    UnavailableError,
+)
 from rnnserve.client.session import Resumption
 from rnnserve.v1 import translator_pb2 as pb
 from rnnserve.v1.translator_pb2_grpc import TranslatorServicer, add_TranslatorServicer_to_server
@@ -157,10 +165,12 @@ def test_a_resumed_stream_that_differs_is_an_error(again):
         resumption.unseen(again, True)
 
 
-def test_retries_never_pause_past_the_timeout():
-    attempts, failure = Attempts(retries=100, timeout=0.3), Failure(UnavailableError(), True, True)
-    pauses = list(iter(lambda: attempts.pause_after(failure, reached_before=True), None))
-    assert max(pauses, default=0) < 0.3
+def test_retries_never_pause_past_the_timeout(nobody, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    with Client(nobody, retries=100, timeout=0.05) as client, pytest.raises(RnnserveError):
+        client.translate(["w3"])
+    assert max(pauses, default=0) < 0.05
 
 
 def test_the_command_line_takes_a_key_and_a_model(tiny, tmp_path):

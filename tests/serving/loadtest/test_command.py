@@ -242,10 +242,10 @@ def test_a_wrong_key_is_reported_before_any_load(loadtest):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--rate 0", "--rate must be from"),
-        ("--rate nan", "--rate must be from"),
-        ("--duration inf", "--duration must be from"),
-        ("--workers 0", "--workers must be from"),
+        ("--rate 0", "Invalid value for '--rate'"),
+        ("--rate nan", "Invalid value for '--rate'"),
+        ("--duration inf", "Invalid value for '--duration'"),
+        ("--workers 0", "Invalid value for '--workers'"),
         ("--rate 5 --concurrency 2", "--rate and --concurrency do not go together"),
         ("--sweep --trace in.txt", "--sweep and --trace do not go together"),
         ("--speed 2", "--speed applies to a trace"),

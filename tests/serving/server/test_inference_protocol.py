@@ -42,6 +42,13 @@ def test_parameters_are_options_and_n_best_adds_an_axis(peer, local):
     assert result.as_numpy("translation") is None
 
 
+def test_numbers_may_come_as_strings(peer, local):
+    sent = {"beam": "3", "length_penalty": "0.25", "document": "false"}
+    result = peer.infer("first", [triton_input(TEXTS)], parameters=sent)
+    expected = local.translate(TEXTS, beam=3, length_penalty=0.25)
+    assert result.as_numpy("score").tolist() == [t.score for t in expected]
+
+
 def test_a_missing_hypothesis_is_padded(peer):
     result = peer.infer("first", [triton_input([""])], parameters={"n_best": 2})
     assert result.as_numpy("translation").tolist() == [[b"", b""]]
@@ -83,8 +90,8 @@ ONE = b"\x02\0\0\0w3"
         ({"shape": [2**30, 2**30]}, ONE, {}, "max_sentences"),
         ({}, b"\x01\0\0\0\xe9", {}, "UTF-8"),
         ({}, ONE, {"parameters": {"baem": {"int64_param": 2}}}, "no option 'baem'"),
-        ({}, ONE, {"parameters": {"beam": {"string_param": "2"}}}, "whole number"),
-        ({}, ONE, {"parameters": {"document": {"string_param": "false"}}}, "document"),
+        ({}, ONE, {"parameters": {"beam": {"string_param": "2.5"}}}, "beam must be int"),
+        ({}, ONE, {"parameters": {"document": {"string_param": "maybe"}}}, "document"),
         ({}, ONE, {"parameters": {"attention": {"bool_param": True}}}, "Use Translate"),
         ({}, ONE, {"outputs": [{"name": "logits"}]}, "only the outputs"),
     ],

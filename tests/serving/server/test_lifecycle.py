@@ -65,7 +65,7 @@ def test_a_missing_bundle_stops_the_start(tiny, tmp_path):
         (["--port", "65536"], "range"),
         (["--port", "7", "--http-port", "7"], "differ"),
         (["--max-queue", "0"], "max_queue"),
-        (["--drain-delay", "nan"], "time of at most"),
+        (["--drain-delay", "nan"], "not a number"),
         (["--tls-cert", __file__], "--tls-key"),
         (["--tls-client-ca", __file__], "needs TLS"),
         (["--http-options", "beam=2"], "JSON object"),

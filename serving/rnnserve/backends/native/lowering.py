@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import GraphProto, NodeProto, TensorProto
 
 from rnnserve.backends.contract import Floats
 from rnnserve.bundle import graph_names as names
-from rnnserve.bundle.onnx_messages import GraphProto, NodeProto, TensorProto
 from rnnserve.compiled import _kernels
 
 Instruction = _kernels.Instruction
