@@ -1,6 +1,6 @@
 """Describes bundles and checkpoints for people, as rows of a label and a text."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -8,10 +8,13 @@ from numpy.typing import NDArray
 from rnnserve.api.errors import printable
 from rnnserve.bundle.manifest import Decoding, Tokenizer, signature_of
 from rnnserve.bundle.reader import Bundle
+from rnnserve.tokenizers.codec import read_tokens
 from rnnserve_export.imported import Imported
 from rnnserve_models.spec import Cell, spec_arrays
 
 Row = tuple[str, str]
+
+_TAGS_SHOWN = 12
 
 
 def aligned(rows: Iterable[Row]) -> list[str]:
@@ -35,6 +38,8 @@ def describe_imported(imported: Imported) -> Iterator[Row]:
     yield "Parameters", f"{sum(array.size for array in spec_arrays(spec)):,}"
     yield "Source tokenizer", _tokenizer(imported.source.tokenizer, len(imported.source.tokens))
     yield "Target tokenizer", _tokenizer(imported.target.tokenizer, len(imported.target.tokens))
+    for name, side in (("Source", imported.source), ("Target", imported.target)):
+        yield from _affixes(name, side.tokenizer, side.tokens)
     yield from _decoding(imported.decoding)
 
 
@@ -51,6 +56,8 @@ def describe_bundle(bundle: Bundle) -> Iterator[Row]:
     yield "Parameters", f"{model.parameters:,} in {manifest.precision}"
     yield "Source tokenizer", _tokenizer(manifest.source, model.source_vocabulary)
     yield "Target tokenizer", _tokenizer(manifest.target, model.target_vocabulary)
+    yield from _affixes("Source", manifest.source, read_tokens(bundle, "source"))
+    yield from _affixes("Target", manifest.target, read_tokens(bundle, "target"))
     yield from _decoding(manifest.decoding)
     yield (
         "Limits",
@@ -86,6 +93,18 @@ def _tokenizer(tokenizer: Tokenizer, size: int) -> str:
     ]
     details = f" ({', '.join(settings)})" if settings else ""
     return f"{', then '.join(steps)}, {size:,} tokens{details}"
+
+
+def _affixes(side: str, tokenizer: Tokenizer, tokens: Sequence[str]) -> Iterator[Row]:
+    effect = "added to every sentence" if side == "Source" else "forced, and not printed"
+    for name, ids in (("prefix", tokenizer.prefix), ("suffix", tokenizer.suffix)):
+        if ids:
+            shown = " ".join(tokens[token] or '""' for token in ids)
+            yield f"{side} {name}", f"{shown} ({effect})"
+    for name in ("tags", "unprinted"):
+        if isinstance(texts := tokenizer.settings.get(name), list):
+            more = f" and {len(texts) - _TAGS_SHOWN} more" if len(texts) > _TAGS_SHOWN else ""
+            yield f"{side} {name}", ", ".join(texts[:_TAGS_SHOWN]) + more
 
 
 def _decoding(decoding: Decoding) -> Iterator[Row]:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,10 @@ _FOR_BOTH_SIDES: dict[str, dict[str, Any]] = {
     "subword-model": {"type": FILE, "help": "A SentencePiece model or BPE codes."},
     "vocabulary": {"type": FILE, "help": "A vocabulary that is not beside the checkpoint."},
     "moses": {"metavar": "LANGUAGE", "help": "The training text went through Moses first."},
+}
+_LANGUAGE_HELP = {
+    "source": "Such as de. Documents are split into sentences by its rules.",
+    "target": "Such as en. The bundle records it.",
 }
 
 
@@ -44,7 +49,7 @@ def import_options(command: Callable[..., None]) -> Callable[..., None]:
         source, target = (
             SideOverrides(
                 lowercase=lowercase,
-                settings=settings,
+                settings=settings | arguments.pop(f"{side}_language"),
                 **{name: arguments.pop(f"{side}_{name}") or value for name, value in both.items()},
             )
             for side in _SIDES
@@ -69,6 +74,10 @@ def _options() -> list[Callable[..., Any]]:
             options.append(click.option(f"--{side}-{name}", **details | alone))
     return [
         *options,
+        *(
+            click.option(f"--{side}-language", metavar="CODE", callback=_parse_language, help=text)
+            for side, text in _LANGUAGE_HELP.items()
+        ),
         click.option(
             "--lowercase/--no-lowercase", default=None, help="The training text was lower-cased."
         ),
@@ -81,6 +90,12 @@ def _options() -> list[Callable[..., Any]]:
             help="A tokenizer's setting, such as mode=aggressive. May be repeated.",
         ),
     ]
+
+
+def _parse_language(_: object, __: object, code: str | None) -> dict[str, str]:
+    if code is not None and not re.fullmatch(r"[A-Za-z]{2,3}([-_][A-Za-z0-9]{2,8})*", code):
+        raise click.BadParameter(f"{code!r} is not a language code such as de or pt-BR.")
+    return {} if code is None else {"language": code}
 
 
 def _parse_settings(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, Any]:

@@ -12,16 +12,34 @@ from rnnserve_export.imported import Imported
 from rnnserve_export.importers.base import Overrides, SideName, unsupported
 from rnnserve_export.importers.opennmt.network import read_network, read_shards, shard_stem, tied
 from rnnserve_export.importers.opennmt.options import check_supported, read_options
-from rnnserve_export.importers.opennmt.search import read_decoding
+from rnnserve_export.importers.opennmt.search import account_for_options, read_decoding
 from rnnserve_export.importers.opennmt.transforms import AFFIXES, TOKENIZERS, Transforms
 from rnnserve_export.importers.opennmt.vocabularies import Specials, Vocabulary
-from rnnserve_export.importers.weights import Weights
+from rnnserve_export.importers.weights import Weights, unwrapped
 from rnnserve_export.readers.checkpoint import CheckpointFile
 from rnnserve_export.readers.configs import read_config
 from rnnserve_models.spec import Array, Linear, ModelSpec
 
 _SINUSOIDS = ("SinusoidalInterleaved", "SinusoidalConcat")
 _POSITIONS = 4096  # no sentence is let grow further, by default
+_SAVED_KEYS = [
+    "training",
+    "inference",
+    "transforms_configs",
+    "tensorboard*",
+    "*_token",
+    "vocab_size_multiple",
+    "*_words_min_frequency",
+    "skip_empty_level",
+    "dump_*",
+    "valid_*",
+    "scoring_*",
+    "default_specials",
+    "*_embeddings",
+    "embeddings_type",
+    "n_src_feats",
+    "src_feats_defaults",
+]
 
 
 class _Embeddings(Struct, kw_only=True):
@@ -63,24 +81,43 @@ class _Vocabularies(Struct, kw_only=True):
 
 def recognise(checkpoint: CheckpointFile) -> bool:
     names = {"src_emb.embeddings.weight", "tgt_emb.embeddings.weight"}
-    return checkpoint.format == "safetensors" and not names.isdisjoint(checkpoint.content)
+    return checkpoint.format == "safetensors" and not names.isdisjoint(
+        unwrapped(checkpoint.content)
+    )
 
 
 def load(checkpoint: CheckpointFile, overrides: Overrides) -> Imported:
-    path = overrides.config or _beside(checkpoint, "config.json", "--config")
-    config = read_options(read_config(path), _Config, path)
+    path, config = _read_configs(checkpoint, overrides.config)
     _check_supported(checkpoint, config)
     (source, _), (target, specials) = (
         _vocabulary(checkpoint, overrides, side) for side in ("source", "target")
     )
     transforms = Transforms(checkpoint, overrides, _text_options(config), specials, "space")
-    return Imported(
-        toolkit="Eole",
-        spec=_spec(checkpoint, config.model),
-        source=transforms.side("source", source),
-        target=transforms.side("target", target),
-        decoding=read_decoding(config.inference or {}, path, "opennmt", target, specials),
-    )
+    spec = _spec(checkpoint, config.model)
+    sides = transforms.side("source", source), transforms.side("target", target)
+    forced = len(sides[1].tokenizer.prefix)
+    decoding = read_decoding(config.inference or {}, path, "opennmt", target, specials, forced)
+    return Imported("Eole", spec, *sides, decoding)
+
+
+def _read_configs(checkpoint: CheckpointFile, given: Path | None) -> tuple[Path, _Config]:
+    """`given` is the model's config, or one for `eole predict`, which is laid over it."""
+    stated = read_config(given) if given else {}
+    is_models = given is not None and isinstance(stated.get("model"), dict)
+    path = given if given and is_models else _beside(checkpoint, "config.json", "--config")
+    saved = stated if is_models else read_config(path)
+    config = read_options(saved, _Config, path)
+    account_for_options(path, saved | (config.inference or {}), "Eole", _SAVED_KEYS)
+    if given and not is_models:
+        account_for_options(given, stated, "Eole", _SAVED_KEYS)
+        own = read_options(stated | {"model": {}}, _Config, given)
+        config.inference = (config.inference or {}) | stated
+        config.transforms = own.transforms if "transforms" in stated else config.transforms
+        # As in Eole, the model's own section for a transform wins.
+        config.transforms_configs = (own.transforms_configs or {}) | (
+            config.transforms_configs or {}
+        )
+    return given or path, config
 
 
 def _beside(checkpoint: CheckpointFile, name: str, flag: str) -> Path:
@@ -130,6 +167,8 @@ def _text_options(config: _Config) -> dict[str, Any]:
         for name, corpus in (config.data or {}).items()
     }
     options = {"transforms": config.transforms, "data": corpora, "share_vocab": config.share_vocab}
+    # A model cannot save this flag of `eole predict`, and its tgt_prefix is of no use without it.
+    options["tgt_file_prefix"] = (config.inference or {}).get("tgt_file_prefix", True)
     used = str([config.transforms, *(corpus.get("transforms") for corpus in corpora.values())])
     for name, section in (config.transforms_configs or {}).items():
         if name in (*TOKENIZERS, *AFFIXES) and repr(name) in used:

@@ -12,13 +12,14 @@ from sentencepiece import sentencepiece_model_pb2
 
 from rnnserve.api.errors import CheckpointError, InputError
 from rnnserve.api.text_files import read_lines
+from rnnserve.tokenizers.base import LANGUAGE_TAG
 
 SPACER, JOINER, SEPARATOR = "▁", "￭", "@@"
 
 _MAX_BYTES = 64 << 20
 _MAX_MERGES = 1_000_000
 _HEADERS = ("#version:", "v3;")  # subword-nmt's, and that of the Lua OpenNMT
-_SPECIAL = re.compile(r"<.*>|｟.*｠")
+_SPECIAL = re.compile(rf"<.*>|｟.*｠|{LANGUAGE_TAG}")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A checkpoint's tensors, every one of which the importer must account for."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,6 +12,17 @@ import numpy as np
 from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers.base import unreadable
 from rnnserve_models.spec import GATES, Array, Cell, EncoderLayer, Linear
+
+# What DataParallel and torch.compile put before the names of a module that they wrap.
+_WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")
+
+
+def unwrapped(tensors: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A toolkit's tensors under the names that it gives them."""
+    return {
+        _WRAPPERS.sub("", name) if isinstance(name, str) else name: tensor
+        for name, tensor in tensors.items()
+    }
 
 
 class Weights:

@@ -36,6 +36,8 @@ def write_file(path: Path, content: bytes) -> None:
 
 def guard_standard_output() -> None:
     """With PYTHONUNBUFFERED, Python's own stream drops the rest of a short write in silence."""
+    if sys.stdout is not sys.__stdout__:  # a program that calls `main` has its own plans
+        return
     raw = _StandardOutput(sys.stdout.fileno(), "w", closefd=False)
     sys.stdout = io.TextIOWrapper(
         io.BufferedWriter(raw), sys.stdout.encoding, sys.stdout.errors, line_buffering=True

@@ -11,6 +11,8 @@ from msgspec import Meta, Struct
 Mark = Annotated[str, Meta(min_length=1)]
 
 BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")  # SentencePiece's spelling of an unknown character
+LANGUAGE_TAG = r"(?:>>[\w-]{1,20}<<|__[A-Za-z][\w-]{0,18}__|<2[\w-]{1,20}>)"  # the usual forms
+NEWLINE = "｟newline｠"  # how OpenNMT-py and Eole write a line break inside a line
 
 
 class TokenizerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -20,6 +22,9 @@ class TokenizerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     split: Literal["spaces", "space", "whitespace"] = "spaces"
     protected: tuple[Mark, ...] = ()  # tokens that stay whole wherever the text spells them
     hidden: tuple[str, ...] = ()  # tokens that are never printed
+    tags: tuple[Mark, ...] = ()  # texts that may lead a sentence, to choose its language or style
+    split_tags: bool = False  # tags are tokenised like any text, and are not a token a word
+    unprinted: tuple[str, ...] = ()  # pieces that are left out where an output starts with them
     empty: str = ""  # printed when the model says nothing
     normalize: bool = False  # JoeyNMT's: NFKC, plain quotes, no space before punctuation
     language: str | None = None  # for splitting documents; the default is that of Moses, or English
@@ -31,6 +36,8 @@ class TokenizerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields
 class SubwordSettings(TokenizerSettings, frozen=True, kw_only=True):
     restrict: bool = False  # pieces outside the side's vocabulary are split further
     allowed: tuple[str, ...] = ()  # likewise, for pieces outside this list
+    # Whether NEWLINE stands for a line break. If not set, it does in input, unless it is a token.
+    newline: bool | None = None
 
 
 class Splitter(ABC):
@@ -65,6 +72,10 @@ class Splitter(ABC):
 def allowed_pieces(settings: SubwordSettings, tokens: Sequence[str]) -> Collection[str]:
     """Empty if every piece of the subword model is allowed."""
     return frozenset(settings.allowed or (tokens if settings.restrict else ()))
+
+
+def reads_newline(settings: SubwordSettings, tokens: Sequence[str]) -> bool:
+    return NEWLINE not in tokens if settings.newline is None else settings.newline
 
 
 def required(subwords: bytes | None) -> bytes:

@@ -3,6 +3,7 @@
 import importlib
 import re
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -11,7 +12,7 @@ import msgspec
 from rnnserve.api.errors import BundleError, InputError
 from rnnserve.bundle.manifest import Tokenizer
 from rnnserve.tokenizers import normalise
-from rnnserve.tokenizers.base import Splitter
+from rnnserve.tokenizers.base import LANGUAGE_TAG, Splitter
 
 if TYPE_CHECKING:
     from rnnserve.bundle.reader import Bundle
@@ -56,6 +57,9 @@ class Codec:
         self._hidden = frozenset(settings.hidden)
         protected = "|".join(map(re.escape, settings.protected))
         self._protected = re.compile(f"({protected})") if protected else None
+        tags = sorted(settings.tags, key=len, reverse=True)
+        self._tag = re.compile(rf"(?:{'|'.join(map(_tag_pattern, tags)) or LANGUAGE_TAG})")
+        self._whole_tags = bool(tags) and not settings.split_tags
         self._moses: Moses | None = None
         if tokenizer.moses is not None:
             from rnnserve.tokenizers import moses
@@ -75,10 +79,20 @@ class Codec:
 
     def split(self, text: str) -> list[str]:
         """The pieces of a text, whether or not the vocabulary has them."""
-        text = text.strip()
-        if not normalise.is_plain(text):
-            text = normalise.repair(text, self._split, self._ids)
-        return self._split(text) if text else []
+        text = self._visible_text(text)
+        tag = self.leading_tag(text) if self._whole_tags else ""
+        text = text[len(tag) :].lstrip()
+        try:
+            if not (text.isascii() and text.isprintable()) and not normalise.is_plain(text):
+                text = normalise.repair(text, self._split, self._ids)
+            return tag.split() + self._split(text) if text else tag.split()
+        except Exception as error:  # a library's failure on one text must not cost the others
+            raise _failure(self.tokenizer, "split", error) from None
+
+    def leading_tag(self, text: str) -> str:
+        """The language tag that a text starts with, if it has one."""
+        found = self._tag.match(self._visible_text(text))
+        return found[0] if found else ""
 
     def look_up(self, pieces: list[str]) -> list[int]:
         find, unknown = self._ids.get, self.tokenizer.unknown
@@ -104,7 +118,10 @@ class Codec:
         return [tokens[token] for token in ids]
 
     def join(self, pieces: list[str]) -> str:
-        return self._finish(self.splitter.join(self._visible(pieces))) or self._settings.empty
+        try:
+            return self._finish(self.splitter.join(self._visible(pieces))) or self._settings.empty
+        except Exception as error:
+            raise _failure(self.tokenizer, "join the translation of", error) from None
 
     def settled(self, pieces: list[str]) -> str:
         """Text that starts `join(pieces + more)`, whatever `more` is."""
@@ -115,6 +132,15 @@ class Codec:
     def surface(self, pieces: list[str]) -> str:
         """Pieces without their marks. Moses's escapes stay, since one may span many pieces."""
         return self.splitter.join(self._visible(pieces)).strip()
+
+    @cached_property
+    def _known_invisible(self) -> frozenset[str]:
+        return frozenset(normalise.INVISIBLE.findall(" ".join(self.tokens)))
+
+    def _visible_text(self, text: str) -> str:
+        if not (text.isascii() and text.isprintable()):
+            text = normalise.without_invisible(text, self._known_invisible)
+        return text.strip()
 
     def _split(self, text: str) -> list[str]:
         if self._settings.normalize:
@@ -142,6 +168,19 @@ class Codec:
         return normalise.joeynmt_spacing(text) if self._settings.normalize else text
 
 
+def _tag_pattern(tag: str) -> str:
+    """A tag that ends as a word does must not be taken from the start of a longer one."""
+    return re.escape(tag) + (r"(?!\S)" if tag[-1].isalnum() else "")
+
+
+def _failure(tokenizer: Tokenizer, verb: str, error: Exception) -> InputError:
+    cause = " ".join(f"{type(error).__name__}: {error}".split())[:100]
+    return InputError(
+        f"the {tokenizer.kind} tokenizer could not {verb} this text ({cause}). "
+        "Remove any unusual characters from it."
+    )
+
+
 def save_side(folder: Path, side: SideName, tokens: Sequence[str], subwords: bytes | None) -> None:
     try:
         vocabulary = msgspec.json.encode(list(tokens))
@@ -153,31 +192,32 @@ def save_side(folder: Path, side: SideName, tokens: Sequence[str], subwords: byt
 
 
 def load_codec(bundle: "Bundle", side: SideName) -> Codec:
-    manifest = bundle.manifest
-    if side == "source":
-        tokenizer, size, end = manifest.source, manifest.model.source_vocabulary, None
-    else:
-        tokenizer, size = manifest.target, manifest.model.target_vocabulary
-        end = manifest.decoding.end
-    vocabulary, model = f"{side}.vocabulary.json", f"{side}.subwords"
+    manifest, model = bundle.manifest, f"{side}.subwords"
+    tokenizer = manifest.source if side == "source" else manifest.target
+    end = manifest.decoding.end if side == "target" else None
     try:
-        tokens = _read_tokens(bundle.file(vocabulary), size)
-        if side == "target":  # toolkits pad the output layer to a round size
-            tokens += [""] * (size - len(tokens))
         subwords = bundle.file(model).read_bytes() if model in manifest.files else None
-        return Codec(tokenizer, tokens, subwords, end)
+        return Codec(tokenizer, read_tokens(bundle, side), subwords, end)
     except (ValueError, msgspec.MsgspecError, OSError) as error:
-        raise BundleError(
-            f"the {side} tokenizer of {bundle.path} cannot be used: {str(error).rstrip('.')}. "
-            "Export the bundle again, with the files that the model was trained with."
-        ) from None
+        raise _unusable(bundle, side, str(error)) from None
 
 
-def _read_tokens(path: Path, size: int) -> list[str]:
+def read_tokens(bundle: "Bundle", side: SideName) -> list[str]:
+    model, path = bundle.manifest.model, bundle.file(f"{side}.vocabulary.json")
+    size = model.source_vocabulary if side == "source" else model.target_vocabulary
     try:
         tokens = msgspec.json.decode(path.read_bytes(), type=list[str])
-    except (msgspec.MsgspecError, UnicodeDecodeError):
-        raise ValueError(f"{path.name} is not a JSON list of tokens") from None
+    except (msgspec.MsgspecError, UnicodeDecodeError, OSError):
+        raise _unusable(bundle, side, f"{path.name} is not a JSON list of tokens") from None
     if not 0 < len(tokens) <= size:
-        raise ValueError(f"{path.name} has {len(tokens)} tokens, but the model has {size}")
-    return tokens
+        cause = f"{path.name} has {len(tokens)} tokens, but the model has {size}"
+        raise _unusable(bundle, side, cause)
+    # Toolkits pad the output layer to a round size.
+    return tokens + [""] * (size - len(tokens)) if side == "target" else tokens
+
+
+def _unusable(bundle: "Bundle", side: SideName, cause: str) -> BundleError:
+    return BundleError(
+        f"the {side} tokenizer of {bundle.path} cannot be used: {cause.rstrip('.')}. "
+        "Export the bundle again, with the files that the model was trained with."
+    )

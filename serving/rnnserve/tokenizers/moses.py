@@ -31,7 +31,7 @@ class Moses:
             return text
         try:
             return str(self._detokenizer.detokenize(text.split()))
-        except TypeError:  # sacremoses fails on a Czech "-li" after an apostrophe
+        except Exception:  # sacremoses fails on some texts, such as a Czech "-li" after a quote
             return text
 
     def settled(self, text: str) -> str:

@@ -10,6 +10,16 @@ from rnnserve.tokenizers.base import BYTE_PIECE
 
 Split = Callable[[str], list[str]]
 
+# What prints nothing and parts no words: controls, soft hyphens, direction marks and the like.
+# After a pictograph, a joiner or a variation selector changes the picture.
+INVISIBLE = re.compile(
+    "[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\xad\u034f\u061c\u180e\u200b\u200c\u200e\u200f"
+    "\u202a-\u202e\u2060-\u2064\u2066-\u206f\u3164\ufeff\ufff9-\ufffb]"
+    "|(?<![\u2190-\u2bff\ufe0f\U0001f000-\U0001faff])[\u200d\ufe00-\ufe0f]"
+)
+# From Arabic to Myanmar, and in Khmer and Mongolian, these are part of the spelling.
+_SPELLING = re.compile("[\u0600-\u109f\u1780-\u18af][\u180e\u200b-\u200d]")
+
 _CONTROL_SPACES = frozenset("\t\n\v\f\r\x1c\x1d\x1e\x1f\x85")
 _PLAIN_QUOTES = str.maketrans("’“”", '\'""')
 _PARTS = re.compile(r"\S{1,512}|\s+")
@@ -19,7 +29,7 @@ _SPACE_BEFORE_PUNCTUATION = re.compile(" (?=[?!,.:])")
 # Mildest first, since a vocabulary may hold a composed word with its non-breaking space.
 _REPAIRS: tuple[Callable[[str], str], ...] = (
     lambda word: _normalize("NFC", word),
-    partial(re.compile("[\ufeff\u200b\u2060]").sub, ""),
+    partial(INVISIBLE.sub, ""),
     lambda word: " ".join(word.split()),
 )
 
@@ -31,6 +41,16 @@ def joeynmt_input(text: str) -> str:
 def joeynmt_spacing(text: str) -> str:
     text = _SPACES.sub(" ", text.replace("\u200b", ""))
     return _SPACE_BEFORE_PUNCTUATION.sub("", text).strip()
+
+
+def without_invisible(text: str, known: Container[str]) -> str:
+    """Keeps the invisible characters that the model knows, and those that a script spells with."""
+
+    def kept(found: re.Match[str]) -> str:
+        spells = _SPELLING.match(text, max(found.start() - 1, 0))
+        return found[0] if spells or found[0] in known else ""
+
+    return INVISIBLE.sub(kept, text)
 
 
 def is_plain(text: str) -> bool:

@@ -8,7 +8,15 @@ from typing import Any, Literal
 import msgspec
 
 from rnnserve.api.errors import missing_extra
-from rnnserve.tokenizers.base import Mark, Splitter, SubwordSettings, allowed_pieces, required
+from rnnserve.tokenizers.base import (
+    NEWLINE,
+    Mark,
+    Splitter,
+    SubwordSettings,
+    allowed_pieces,
+    reads_newline,
+    required,
+)
 
 _MODEL_ARGUMENT = {"bpe": "bpe_model_path", "sentencepiece": "sp_model_path"}
 
@@ -47,6 +55,11 @@ class OpenNmt(Splitter):
             import pyonmttok
         except ImportError:
             raise missing_extra("pyonmttok", "opennmt", "This model's tokenizer") from None
+        self._reads_newline = (
+            self.settings.subword == "sentencepiece"
+            and not self.settings.preserve_placeholders
+            and reads_newline(self.settings, tokens)
+        )
         ours = {"subword", *SubwordSettings.__struct_fields__}
         arguments = {name: value for name, value in settings.items() if name not in ours}
         arguments["mode"] = self.settings.mode
@@ -64,10 +77,11 @@ class OpenNmt(Splitter):
                 raise ValueError(f"OpenNMT's tokenizer refuses it: {reason}") from None
 
     def split(self, text: str) -> list[str]:
+        text = text.replace(NEWLINE, "\n") if self._reads_newline else text
         # The tokenizer takes this character for the start of a word feature.
         pieces: list[str] = self._tokenizer.tokenize(text.replace("￨", "│"), training=False)[0]
         return pieces
 
     def join(self, pieces: list[str]) -> str:
-        text: str = self._tokenizer.detokenize([piece for piece in pieces if piece])
-        return text
+        text: str = self._tokenizer.detokenize([p.replace("￨", "│") for p in pieces if p])
+        return text.replace("\n", NEWLINE) if self.settings.newline else text

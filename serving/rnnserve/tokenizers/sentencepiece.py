@@ -7,7 +7,14 @@ from typing import Any
 import msgspec
 from sentencepiece import SentencePieceProcessor
 
-from rnnserve.tokenizers.base import Splitter, SubwordSettings, allowed_pieces, required
+from rnnserve.tokenizers.base import (
+    NEWLINE,
+    Splitter,
+    SubwordSettings,
+    allowed_pieces,
+    reads_newline,
+    required,
+)
 
 SPACE = "▁"
 
@@ -24,14 +31,17 @@ class SentencePiece(Splitter):
         self._processor = _load(required(subwords))
         if allowed := allowed_pieces(self.settings, tokens):
             self._processor = _load(_restricted(required(subwords), allowed))
+        self._reads_newline = reads_newline(self.settings, tokens)
 
     def split(self, text: str) -> list[str]:
+        text = text.replace(NEWLINE, "\n") if self._reads_newline else text
         pieces: list[str] = self._processor.encode(text, out_type=str)
         return pieces
 
     def join(self, pieces: list[str]) -> str:
         # A piece that the model lacks comes back as it is, with its mark.
         text: str = self._processor.decode_pieces(pieces).replace(SPACE, " ") if pieces else ""
+        text = text.replace("\n", NEWLINE) if self.settings.newline else text
         return text.strip() if self.settings.strip else text
 
     def settled(self, pieces: list[str]) -> int:

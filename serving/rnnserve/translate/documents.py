@@ -1,12 +1,23 @@
-"""Finds the sentences of a document."""
+"""Finds the sentences of a document, and says what stands between their translations."""
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 import sentencex
 
+from rnnserve.tokenizers.base import LANGUAGE_TAG
+from rnnserve.tokenizers.normalise import INVISIBLE
+
 # Every line break ends a sentence, so that lists, headings and paragraphs keep their shape.
 _LINE = re.compile(r"\S[^\n\r\v\f\x1c-\x1e\x85\u2028\u2029]*")
+_ODD_SPACE = re.compile(r"[^\S ]")
+_BEFORE_TAG = re.compile(rf"[.?!。？！] *(?={LANGUAGE_TAG})")
+_PLAIN_END = re.compile(r"[.?!] +|[。？！]")
+
+# Chinese and Japanese characters and punctuation. Korean and Thai put spaces between sentences.
+_UNSPACED = "\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff9f\U00020000-\U0003ffff"
+_ENDS_UNSPACED = re.compile(rf"[{_UNSPACED}]\W*\Z")
 
 # The library's time grows faster than its input, so it gets a long line a window at a time.
 _WINDOW = 1 << 14
@@ -14,6 +25,7 @@ _WINDOW = 1 << 14
 
 def sentence_spans(text: str, language: str) -> Iterator[tuple[int, int]]:
     """Code point ranges in order, with nothing but white space outside them."""
+    language = re.split("[-_]", language)[0].lower()  # the library takes de-CH for English
     for line in _LINE.finditer(text):
         start = line.start()
         for end in _sentence_ends(text, start, line.end(), language):
@@ -23,12 +35,44 @@ def sentence_spans(text: str, language: str) -> Iterator[tuple[int, int]]:
             start = end
 
 
+def needs_space_after(translation: str) -> bool:
+    return bool(translation[-1:].strip()) and not _ENDS_UNSPACED.search(translation[-16:])
+
+
 def _sentence_ends(text: str, start: int, stop: int, language: str) -> Iterator[int]:
     while start < stop:
         window = text[start : min(start + _WINDOW, stop)]
-        found = sentencex.get_sentence_boundaries(language, window)
-        ends = sorted({b["end_index"] for b in found if 0 < b["end_index"] < len(window)})
+        ends = sorted({end for end in _visible_ends(window, language) if 0 < end < len(window)})
         if start + len(window) == stop or not ends:
             ends.append(len(window))
         yield from (start + end for end in ends)
         start += ends[-1]
+
+
+def _visible_ends(window: str, language: str) -> list[int]:
+    """Those that the text has when it is read as it looks."""
+    window = _ODD_SPACE.sub(" ", window)
+    hidden = {found.start() for found in INVISIBLE.finditer(window)}
+    if not hidden:
+        return _ends(window, language)
+    places = [place for place in range(len(window) + 1) if place not in hidden]
+    return [places[end] for end in _ends(INVISIBLE.sub("", window), language)]
+
+
+def _ends(text: str, language: str) -> list[int]:
+    """A tag starts a sentence. The library would take two of them for a pair of quotes."""
+    cuts = [0, *(found.end() for found in _BEFORE_TAG.finditer(text)), len(text)]
+    return [
+        start + end
+        for start, stop in pairwise(cuts)
+        for end in (*_untagged_ends(text[start:stop], language), stop - start)
+    ]
+
+
+def _untagged_ends(text: str, language: str) -> list[int]:
+    try:
+        return [found["end_index"] for found in sentencex.get_sentence_boundaries(language, text)]
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException:  # a panic in the library's Rust code is not an Exception
+        return [found.end() for found in _PLAIN_END.finditer(text)]

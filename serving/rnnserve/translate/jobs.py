@@ -80,7 +80,8 @@ class StreamJob(Job[Translation]):
             if not heard[-1].done:
                 return self._finished_text + self._target.settled(pieces)
             self._current += 1
-            self._finished_text += self._target.join(pieces) + self._passage.gap(self._current)
+            said = self._target.join(pieces)
+            self._finished_text += said + self._passage.gap(self._current, said)
         return self._finished_text
 
 

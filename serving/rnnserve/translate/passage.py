@@ -1,8 +1,9 @@
 """One text of a request: its sentences for the engine, and its translation from theirs."""
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rnnserve.api.errors import InputError
 from rnnserve.api.limits import Limits, too_many_sentences
@@ -31,7 +32,10 @@ class Segment:
         pieces: list[str],
         prefix: list[str],
         sentence: Sentence,
+        tag: str = "",
+        unprinted: Sequence[str] = (),
     ) -> None:
+        """`pieces` are those of `tag + text`. The output is shown without a leading `unprinted`."""
         self.sentence = sentence
         self.start = start  # where `text` stands in the caller's
         self.end = start + len(text)
@@ -39,6 +43,8 @@ class Segment:
         self._text = text
         self._pieces = pieces
         self._prefix = prefix
+        self._tag = tag
+        self._unprinted = list(unprinted)
 
     def output_pieces(self, tokens: Sequence[int], attention: Floats | None) -> list[str]:
         pieces = self._target.spell(tokens)
@@ -49,13 +55,21 @@ class Segment:
             for index in range(forced, len(pieces)):
                 if tokens[index] == self._target.tokenizer.unknown:
                     self._copy_from_source(pieces, index, attention[index])
-        return pieces
+        count = len(self._unprinted)
+        # While a stream is inside them, they may still turn out to be the unprinted pieces.
+        return (
+            pieces[count:] if count and pieces[:count] == self._unprinted[: len(pieces)] else pieces
+        )
 
     def attention_map(self, decoded: DecodedHypothesis, pieces: list[str]) -> AttentionMap:
         assert decoded.attention is not None
         tokenizer, spell = self._source.tokenizer, self._source.spell
         source = (*spell(tokenizer.prefix), *self._pieces, *spell(tokenizer.suffix))
-        target = (*pieces, *(self._target.tokens[t] for t in decoded.tokens[len(pieces) :]))
+        spelled, skipped = (
+            [self._target.tokens[t] for t in decoded.tokens],
+            _skipped(decoded, pieces),
+        )
+        target = (*spelled[:skipped], *pieces, *spelled[skipped + len(pieces) :])
         return AttentionMap(source, target, tuple(map(tuple, decoded.attention.tolist())))
 
     def alignments(
@@ -66,7 +80,9 @@ class Segment:
         sources = group_words(self._spans, self._text)
         if not sources:
             return []
-        weights = decoded.attention[:, len(self._source.tokenizer.prefix) :]
+        weights = decoded.attention[
+            _skipped(decoded, pieces) :, len(self._source.tokenizer.prefix) :
+        ]
         found = []
         for (start, end), rows in group_words(piece_spans(self._target, pieces, text), text):
             mean = weights[rows].mean(axis=0).tolist()
@@ -80,7 +96,11 @@ class Segment:
 
     @cached_property
     def _spans(self) -> list[Span | None]:
-        return piece_spans(self._source, self._pieces, self._text)
+        shift = len(self._tag)
+        return [
+            (span[0] - shift, span[1] - shift) if span and span[0] >= shift else None
+            for span in piece_spans(self._source, self._pieces, self._tag + self._text)
+        ]
 
     def _copy_from_source(self, pieces: list[str], index: int, row: Floats) -> None:
         weights = row[len(self._source.tokenizer.prefix) :].tolist()
@@ -96,39 +116,78 @@ class Segment:
             )
 
 
+def _skipped(decoded: DecodedHypothesis, pieces: list[str]) -> int:
+    """How many tokens stand before the printed pieces."""
+    return len(decoded.tokens) - decoded.ended - len(pieces)
+
+
 class Passage:
     """It has no segments if there is nothing to translate, and several only as a document."""
 
     def __init__(
         self, codecs: Codecs, text: str, options: Options, prefix: list[str], limits: Limits
     ) -> None:
-        self._text = text
         self._options = options
+        self._codecs = codecs
         self._target = codecs.target
+        self._limits = limits
         self.segments: list[Segment] = []
-        spans: Iterable[tuple[int, int]] = ((0, len(text)),)
+        self._gaps = [""]  # before each segment, and after the last
         if options.document:
-            from rnnserve.translate.documents import sentence_spans
+            self._add_sentences(text, prefix)
+        else:
+            self._add(text, 0, prefix)
 
-            spans = sentence_spans(text, codecs.source.language)
-        for count, (start, end) in enumerate(spans):
-            if count == limits.max_sentences:
-                raise too_many_sentences(limits)
-            part = text[start:end]
-            if pieces := source_pieces(codecs.source, part, limits):
-                ids = codecs.source.enclose(codecs.source.look_up(pieces))
-                sentence = Sentence(ids, options, codecs.target.look_up(prefix) if prefix else ())
-                self.segments.append(Segment(codecs, part, start, pieces, prefix, sentence))
-                prefix = []
+    def gap(self, index: int, said: str = "") -> str:
+        """The white space before a segment, or after the last. `said` is the text before it."""
+        if self._gaps[index] or not 0 < index < len(self.segments):
+            return self._gaps[index]
+        from rnnserve.translate.documents import needs_space_after
 
-    def gap(self, index: int) -> str:
-        """The white space before a segment, or after the last one."""
-        if not self._options.document:
-            return ""
-        start = self.segments[index - 1].end if index else 0
-        return self._text[
-            start : self.segments[index].start if index < len(self.segments) else None
-        ]
+        return " " if needs_space_after(said) else ""
+
+    def _add_sentences(self, text: str, prefix: list[str]) -> None:
+        """A language tag, in the text or in the prefix, holds until there is another."""
+        from rnnserve.translate.documents import sentence_spans
+
+        source, target = self._codecs
+        target_tag = target.split(target.leading_tag(self._options.prefix))
+        tag, at = "", 0
+        for count, (start, end) in enumerate(sentence_spans(text, source.language)):
+            if count == self._limits.max_sentences:
+                raise too_many_sentences(self._limits)
+            self._gaps[-1] += text[at:start]
+            part, at = text[start:end], end
+            own = source.leading_tag(part)
+            tag = own or tag
+            carried = f"{tag} " if tag and not own else ""
+            if tag and not source.split(part.replace(tag, "", 1)):
+                continue
+            if self.segments:
+                self._add(part, start, target_tag, carried, is_printed=False)
+            else:
+                self._add(part, start, prefix, carried)
+        self._gaps[-1] += text[at:]
+
+    def _add(
+        self, text: str, start: int, prefix: list[str], tag: str = "", is_printed: bool = True
+    ) -> None:
+        source, target = self._codecs
+        if not (pieces := source_pieces(source, tag + text, self._limits)):
+            return
+        options = self._options
+        built_in = built_in_prefix(target, options.prefix)
+        unprinted = (built_in + prefix) if not is_printed else built_in
+        if unprinted:
+            options = _lengthened(options, len(unprinted), self._limits)
+        prefix = built_in + prefix
+        ids = source.enclose(source.look_up(pieces))
+        sentence = Sentence(ids, options, target.look_up(prefix) if prefix else ())
+        unprinted = unprinted or list(target.splitter.settings.unprinted)
+        self.segments.append(
+            Segment(self._codecs, text, start, pieces, prefix, sentence, tag, unprinted)
+        )
+        self._gaps.append("")
 
     def translation(self, decoded: Sequence[Decoded]) -> Translation:
         """A document's k-th hypothesis joins the k-th of each sentence, or its last."""
@@ -162,7 +221,7 @@ class Passage:
                 alignments += segment.alignments(decoded, pieces, said, len(text))
             if self._options.attention:
                 maps.append(segment.attention_map(decoded, pieces))
-            text += said + self.gap(index + 1)
+            text += said + self.gap(index + 1, said)
             score += decoded.score
             log_probability += decoded.log_probability
             count += len(pieces)
@@ -171,6 +230,23 @@ class Passage:
         return Hypothesis(
             text, score, log_probability, reason, count, tuple(alignments), tuple(maps)
         )
+
+
+def built_in_prefix(target: Codec, text: str) -> list[str]:
+    """The pieces that the bundle forces before `text`, unless that starts with a tag of its own."""
+    ids = target.tokenizer.prefix
+    return target.spell(ids) if ids and not target.leading_tag(text) else []
+
+
+def _lengthened(options: Options, count: int, limits: Limits) -> Options:
+    """The caller's lengths count printed tokens."""
+    most = limits.max_output_tokens
+    lengths: dict[str, Any] = {
+        name: min(length + count, most)
+        for name in ("min_length", "max_length")
+        if (length := getattr(options, name)) and length <= most
+    }
+    return dataclasses.replace(options, **lengths)
 
 
 def source_pieces(codec: Codec, text: str, limits: Limits) -> list[str]:
@@ -186,11 +262,12 @@ def source_pieces(codec: Codec, text: str, limits: Limits) -> list[str]:
 
 def target_pieces(codec: Codec, text: str, limits: Limits, what: str) -> list[str]:
     """Leaves room for the end token."""
-    pieces = _split_within(codec, text, limits.max_output_tokens - 1)
+    room = limits.max_output_tokens - 1 - len(codec.tokenizer.prefix)
+    pieces = _split_within(codec, text, room)
     if pieces is None:
         raise InputError(
-            f"{what} is longer than the limit of {limits.max_output_tokens:,} tokens "
-            "(max_output_tokens). Shorten it."
+            f"{what} is longer than the limit of {room:,} tokens, which is what "
+            "max_output_tokens leaves for it. Shorten it."
         )
     return pieces
 

@@ -5,7 +5,7 @@ import unicodedata
 from functools import lru_cache
 from itertools import groupby
 
-from rnnserve.tokenizers.base import BYTE_PIECE
+from rnnserve.tokenizers.base import BYTE_PIECE, NEWLINE
 from rnnserve.tokenizers.codec import Codec
 
 Span = tuple[int, int]  # a range of code points
@@ -20,6 +20,8 @@ def piece_spans(codec: Codec, pieces: list[str], text: str) -> list[Span | None]
     Tokenizers change case, accents, quotes and spacing, so both sides are folded, and then walked
     together, stepping over punctuation that only one of them has.
     """
+    if NEWLINE in text and NEWLINE not in codec.surface(pieces):  # it was read as white space
+        text = text.replace(NEWLINE, " " * len(NEWLINE))
     written = [(c, place) for place, character in enumerate(text) for c in _fold(character)]
     spans: list[Span | None] = [None] * len(pieces)
     at = 0

@@ -19,7 +19,13 @@ from rnnserve.engine.engine import Engine
 from rnnserve.engine.search import Decoded, Progress, Sentence, search_settings
 from rnnserve.tokenizers.codec import load_codec
 from rnnserve.translate.jobs import Job, StreamJob
-from rnnserve.translate.passage import Codecs, Passage, source_pieces, target_pieces
+from rnnserve.translate.passage import (
+    Codecs,
+    Passage,
+    built_in_prefix,
+    source_pieces,
+    target_pieces,
+)
 
 MAX_ATTENTION_WEIGHTS = 10_000_000
 
@@ -189,6 +195,7 @@ class Translator:
             if wanted:
                 raise InputError("the source is empty but its target is not. Check the pairing.")
             return None, ()
+        wanted = built_in_prefix(writer, target) + wanted
         end = self.bundle.manifest.decoding.end
         forced = [*writer.look_up(wanted), end]
         options = Options(beam=1, min_length=0, max_length=len(forced))

@@ -6,7 +6,10 @@ from safetensors.numpy import load_file, save_file
 
 from rnnserve.api.errors import CheckpointError
 from rnnserve_export.demo import demo_checkpoint
-from rnnserve_export.importers.detection import find_checkpoint, import_checkpoint
+from rnnserve_export.importers.base import Overrides
+from rnnserve_export.importers.detection import find_checkpoint, import_checkpoint, import_file
+from rnnserve_export.readers.checkpoint import read_checkpoint_file
+from tests.export.importers.checkpoint_copies import FIXTURES, assert_same_model
 
 
 def lay_out(folder, names):
@@ -75,3 +78,22 @@ def test_a_damaged_checkpoint_of_our_own(name, change, message, tmp_path):
     save_file(tensors | {name: change(tensors[name])}, tmp_path / "model.safetensors", metadata)
     with pytest.raises(CheckpointError, match=message):
         import_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("wrapper", ["module.", "_orig_mod.", "module._orig_mod."])
+@pytest.mark.parametrize("name", ["eole-gru-shared-bpe", "opennmt2-gru-words", "joeynmt15-bpe"])
+def test_the_names_of_wrapped_modules_are_no_obstacle(name, wrapper):
+    checkpoint = read_checkpoint_file(find_checkpoint(FIXTURES / name))
+    content = checkpoint.content
+    for part in [content[k] for k in ("model", "generator", "model_state") if k in content] or [
+        content
+    ]:
+        for key in list(part):
+            part[wrapper + key] = part.pop(key)
+    assert_same_model(import_file(checkpoint, Overrides()), name)
+
+
+def test_no_fixtures_config_has_a_key_that_needs_a_note(caplog):
+    for folder in sorted(FIXTURES.iterdir()):
+        import_checkpoint(folder)
+    assert not caplog.text

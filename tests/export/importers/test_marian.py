@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import yaml
 
+from rnnserve.tokenizers.codec import Codec
 from rnnserve_export.importers.base import Overrides, SideOverrides
 from rnnserve_export.importers.detection import import_checkpoint
 from rnnserve_export.importers.marian.vocabulary import read_words
@@ -229,3 +230,27 @@ def test_a_truncated_sentencepiece_model_is_refused(size, tmp_path):
     path = copy(PIECES, tmp_path) / "en.spm"
     path.write_bytes(path.read_bytes()[:size])
     assert "en.spm" in refusal(path.parent)
+
+
+def test_every_key_of_a_config_is_accounted_for(tmp_path, caplog):
+    folder = copy(PIECES, tmp_path)
+    import_checkpoint(folder)
+    assert not caplog.text
+    added = "shortlist: [lex.bin]\nno-spm-decode: true\noutput-sampling: [topk, 5]\nbeam: 2"
+    rewrite(folder / CONFIG, "beam-size: 5", f"{added}\nno-spm-encode: false")
+    import_checkpoint(folder)
+    assert "does not keep shortlist, no-spm-decode, output-sampling from" in caplog.text
+    assert "leaves out: beam." in caplog.text
+    (folder / CONFIG).write_text("hello: world")
+    assert "none of Marian's options" in refusal(folder)
+
+
+def test_a_language_tag_beside_a_sentencepiece_model_is_one_token(tmp_path):
+    folder = copy(PIECES, tmp_path)
+    tokens = import_checkpoint(folder).source.tokens
+    words = {token: index for index, token in enumerate([*tokens[:-1], ">>fra<<"])}
+    (folder / "vocab.en.yml").write_text(yaml.safe_dump(words))
+    rewrite(folder / CONFIG, "en.spm", "vocab.en.yml")
+    side = import_checkpoint(folder).source
+    codec = Codec(side.tokenizer, side.tokens, side.subwords)
+    assert codec.split(">>fra<< We see") == [">>fra<<", *codec.split("We see")]

@@ -1,6 +1,7 @@
 """Real OpenNMT-py checkpoints, changed in one respect each. Parity is in tests/conformance."""
 
 import itertools
+import json
 import shutil
 
 import numpy as np
@@ -245,3 +246,39 @@ def test_no_stray_value_gets_past_a_clear_error(name):
             assert "\n" not in str(error)
         table[key] = kept
     assert refused > len(places)
+
+
+def test_the_validation_corpus_chooses_no_tag():
+    data = corpora(*({"transforms": ["bpe", "prefix"], "src_prefix": t} for t in ("<fr>", "<de>")))
+    data["valid"] = data["corpus_0"]
+    assert not load(read(BPE, data=data, src_prefix="<fr>")).source.tokenizer.prefix
+    del data["corpus_0"]
+    checkpoint = read(BPE, data=data, src_prefix="<fr>")
+    checkpoint.content["vocab"]["src"][-2:] = ["<fr>", "<de>"]
+    assert pieces(load(checkpoint), "Tom") == ["<de>", "Tom"]
+
+
+def test_a_prefix_that_is_a_word_does_not_cut_other_words():
+    data = corpora({"transforms": ["bpe", "prefix"], "src_prefix": "om"})
+    assert pieces(load(read(BPE, data=data)), "Tom")[1:] == ["Tom"]
+
+
+def test_the_average_penalty_ignores_alpha_before_release_3(tmp_path):
+    config = tmp_path / "translate.yaml"
+    config.write_text("length_penalty: avg\nalpha: 0.5\n")
+    assert [load(read(name), config).decoding.alpha for name in (WORDS, BPE)] == [1, 0.5]
+
+
+def test_every_key_of_a_config_is_accounted_for(tmp_path, caplog):
+    config = tmp_path / "translate.json"
+    config.write_text(json.dumps({"batch_size": 3, "n_best": 1, "beam_size": 2, "layers": 1}))
+    load(read(BPE), config)
+    assert not caplog.text
+    config.write_text(json.dumps({"n_best": 2, "max_length_ratio": 2, "beam_sise": 2}))
+    load(read(BPE), config)
+    assert "does not keep n_best, max_length_ratio" in caplog.text
+    assert "leaves out: beam_sise" in caplog.text
+    for foreign in ({"hello": "world"}, {}, {"models_root": ".", "models": [{"id": 100}]}):
+        config.write_text(json.dumps(foreign))
+        with pytest.raises(CheckpointError, match="none of OpenNMT-py's options"):
+            load(read(BPE), config)

@@ -69,7 +69,7 @@ def test_the_real_parser_creates_the_plugin_from_the_node(small, model):
 def test_a_build_fails_unless_the_parser_took_the_plugin(small):
     script = """
         from rnnserve.backends.gpu.shapes import step_ranges
-        from rnnserve.backends.weights import load_weights, read_graph
+        from rnnserve.bundle.weights import load_weights, read_graph
         from rnnserve_export.tensorrt.prepare import prepare
 
         name = "decoder_step.onnx"
@@ -89,14 +89,14 @@ def test_a_build_fails_unless_the_parser_took_the_plugin(small):
 def test_progress_is_drawn_and_ctrl_c_stops_a_build(small):
     script = """
         import signal
-        from rnnserve_export.tensorrt import progress
+        from rnnserve_export.tensorrt import compiler as module
 
-        def interrupt(desc, draw=progress.tqdm, **options):
+        def interrupt(desc, draw=module.tqdm, **options):
             print(desc)
             signal.raise_signal(signal.SIGINT)
             return draw(desc=desc, **options)
 
-        progress.tqdm = interrupt
+        module.tqdm = interrupt
         try:
             compiler.compile_bundle(bundle, "fp32", plugin=False)
         except KeyboardInterrupt:

@@ -192,3 +192,31 @@ def test_a_damaged_subword_model_is_refused(name, subwords):
 def test_wrong_settings_are_refused_by_name(kind, settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         make(kind, subwords=bpe_codes(), **settings)
+
+
+@every_kind
+@pytest.mark.parametrize("mark", "\xad\u200b\u200c\u200d\u200e\u202b\u2060\u2068\ufeff\ufe0f\x00")
+def test_invisible_characters_that_the_model_lacks_change_nothing(name, mark):
+    for line in CORPUS:
+        assert codec(name).encode(f"{mark} {mark.join(line)}{mark}") == codec(name).encode(line)
+
+
+def test_invisible_characters_that_are_known_or_spell_a_word_are_kept():
+    assert make("words", ["co\xadop"]).split("co\xadop x\xady") == ["co\xadop", "xy"]
+    persian = "می\u200cروم"
+    assert "".join(make("characters", persian).split(persian)) == persian
+    assert make("characters", "👩💻").split("👩\u200d💻") == ["👩", "\u200d", "💻"]
+
+
+def test_a_tag_is_a_token_only_as_the_first_word():
+    tagged = make("characters", ["en", "<de>"], tags=["en", "<de>"])
+    assert tagged.split("en pen") == ["en", *"pen"]
+    assert tagged.split("<de>ende") == ["<de>", *"ende"]
+    assert tagged.split("ende") == [*"ende"]
+
+
+def test_a_librarys_failure_refuses_that_text_alone(monkeypatch):
+    words = make("words")
+    monkeypatch.setattr(words.splitter, "split", lambda text: [text][len(text) // 5])
+    with pytest.raises(InputError, match=r"could not split this text \(IndexError"):
+        words.split("too long")

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rnnserve.translate.documents import sentence_spans
+from rnnserve.translate.documents import needs_space_after, sentence_spans
 
 
 def sentences(text, language="en"):
@@ -18,10 +18,35 @@ def sentences(text, language="en"):
         ("你好。再见。", "zh", ["你好。", "再见。"]),
         ("One. Two.", "no such language", ["One.", "Two."]),
         (" \n\t", "en", []),
+        ("Take vitamin A\xa0. It helps.", "en", ["Take vitamin A\xa0.", "It helps."]),
+        ("Am 3. Oktober bzw. nie. Gut.", "de-CH", ["Am 3. Oktober bzw. nie.", "Gut."]),
+        ("D\xadr. Li came.\u200f He left.", "en", ["D\xadr. Li came.\u200f", "He left."]),
+        (">>de<< One. >>fr<< Two.", "en", [">>de<< One.", ">>fr<< Two."]),
     ],
 )
 def test_sentences(text, language, expected):
     assert sentences(text, language) == expected
+
+
+def test_a_panic_in_the_library_costs_no_text(monkeypatch):
+    def panic(language, text):
+        raise BaseException("byte index 3 is not a char boundary")
+
+    monkeypatch.setattr("sentencex.get_sentence_boundaries", panic)
+    assert sentences("One. Two?  Three") == ["One.", "Two?", "Three"]
+
+
+def test_only_chinese_and_japanese_go_without_a_space():
+    ends = {
+        "Oui.": True,
+        "네.": True,
+        "ใช่": True,
+        "好。": False,
+        "はい.": False,
+        "OK！": False,
+        "": False,
+    }
+    assert {text: needs_space_after(text) for text in ends} == ends
 
 
 def test_a_very_long_line_is_split_like_a_short_one():

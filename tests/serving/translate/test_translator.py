@@ -224,3 +224,10 @@ def test_a_job_can_be_cancelled_or_expire(french):
     with pytest.raises(DeadlineError):
         french.submit(["Hello."], ENDLESS, deadline=time.monotonic() + 0.01).result()
     assert french.translate(["Hello."])[0].text
+
+
+def test_sentences_with_no_space_between_them_get_one(french):
+    parts = texts(french.translate(["I am tired。", "We go home。"]))
+    text = "I am tired。We go home。"
+    assert french.translate([text], document=True)[0].text == " ".join(parts)
+    assert "".join(french.stream(text, document=True)) == " ".join(parts)

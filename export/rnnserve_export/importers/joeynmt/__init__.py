@@ -8,18 +8,18 @@ from rnnserve_export.importers.base import Overrides, unsupported
 from rnnserve_export.importers.joeynmt.config import Config, find_config
 from rnnserve_export.importers.joeynmt.model import read_spec
 from rnnserve_export.importers.joeynmt.text import BOS, EOS, UNK, read_side
-from rnnserve_export.importers.weights import Weights
+from rnnserve_export.importers.weights import Weights, unwrapped
 from rnnserve_export.readers.checkpoint import CheckpointFile
 
 
 def recognise(checkpoint: CheckpointFile) -> bool:
     content = checkpoint.content
     state = content.get("model_state") if isinstance(content, dict) else None
-    return isinstance(state, dict) and "src_embed.lut.weight" in state
+    return isinstance(state, dict) and "src_embed.lut.weight" in unwrapped(state)
 
 
 def load(checkpoint: CheckpointFile, overrides: Overrides) -> Imported:
-    weights = Weights(checkpoint.content["model_state"], checkpoint.path)
+    weights = Weights(unwrapped(checkpoint.content["model_state"]), checkpoint.path)
     for part in ("encoder", "decoder"):
         if any(name.startswith(f"{part}.layers.") for name in weights):
             raise unsupported(checkpoint, f"a Transformer {part} (type: transformer)")

@@ -10,11 +10,65 @@ from msgspec import Meta, Struct, field
 
 from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers.base import find_beside
+from rnnserve_export.importers.config_keys import account_for_keys
 from rnnserve_export.readers.checkpoint import CheckpointFile
 from rnnserve_export.readers.configs import read_config
 
 Length = Annotated[int, Meta(le=1 << 16)]
 Alpha = Annotated[float, Meta(le=10)]
+
+_TEXT_KEYS = """lang level lowercase normalize voc_* tokenizer_type bpe_type max_length min_length
+    tokenizer_cfg.pretokenizer tokenizer_cfg.model_* tokenizer_cfg.codes tokenizer_cfg.separator
+    tokenizer_cfg.num_merges tokenizer_cfg.dropout tokenizer_cfg.alpha tokenizer_cfg.nbest_size
+    tokenizer_cfg.character_coverage"""
+# Whatever `model` says beyond what is read here shows in the weights, which must all be used.
+_SETTLED = [
+    "name",
+    "joeynmt_version",
+    "model_dir",
+    "use_cuda",
+    "fp16",
+    "random_seed",
+    "num_workers",
+    "task",
+    "training",
+    "model",
+    "data.train",
+    "data.dev",
+    "data.test",
+    "data.dataset_*",
+    "data.sample_*",
+    "data.random_*",
+    "data.level",
+    "data.special_symbols",
+    "data.lowercase",
+    "data.max_sent_length",
+    "data.src",
+    "data.trg",
+    "data.src_voc*",
+    "data.trg_voc*",
+    "testing.beam_size",
+    "testing.beam_alpha",
+    "testing.alpha",
+    "testing.max_output_length",
+    "testing.min_output_length",
+    "testing.generate_unk",
+    "testing.repetition_penalty",
+    "testing.batch_*",
+    "testing.no_repeat_ngram_size",
+    "testing.eval_*",
+    "testing.sacrebleu*",
+    "testing.return_*",
+    "testing.load_model",
+    "testing.bpe_type",
+]
+_SETTLED += [f"data.{side}.{key}" for side in ("src", "trg") for key in _TEXT_KEYS.split()]
+_NOT_KEPT: dict[str, tuple[object, ...]] = {
+    "testing.n_best": (1,),
+    "testing.postprocess": (True,),
+    "data.src.tokenizer_cfg.glossaries": (),
+    "data.trg.tokenizer_cfg.glossaries": (),
+}
 
 
 class Embeddings(Struct):
@@ -139,6 +193,7 @@ def _read(path: Path, checkpoint: CheckpointFile) -> Config:
         ) from None
     testing = file.testing or Testing()
     _check_search(testing, path)
+    account_for_keys(path, content, "JoeyNMT", settled=_SETTLED, not_kept=_NOT_KEPT)
     major = "1" if is_old else "2"
     stated = _logged_version(checkpoint.folder) or str(file.joeynmt_version)
     version = stated if re.fullmatch(rf"[{'01' if is_old else '2'}](\.\w+){{1,3}}", stated) else ""

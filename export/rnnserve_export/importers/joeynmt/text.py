@@ -40,6 +40,8 @@ def read_side(
     if side == "target" and config.release >= (2,):
         unknown, *markers = config.symbols.tokens
         settings |= {"hidden": markers, "empty": unknown}
+    if side == "source" and config.symbols.lang_tags:
+        settings |= {"tags": config.symbols.lang_tags, "split_tags": True}
     if side == "source" and isinstance(text.lang, str):
         settings["language"] = text.lang
     options = text.tokenizer_cfg

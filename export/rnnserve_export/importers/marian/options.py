@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, field
 
 from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers.base import unreadable, unsupported
+from rnnserve_export.importers.config_keys import account_for_keys
 from rnnserve_export.readers.checkpoint import CheckpointFile
 from rnnserve_export.readers.configs import parse_yaml, read_config
 
@@ -18,6 +19,48 @@ Depth = Annotated[int, Meta(ge=1, le=64)]
 
 # After the model's own: those that Marian writes for another save of the run, or that people do.
 _OTHER_CONFIGS = ("decoder.yml", "*.decoder.yml", "*.npz.yml", "config.yml", "*.amun.yml")
+
+_NO_EFFECT = [
+    "relative-paths",
+    "interpolate-env-vars",
+    "mini-batch*",
+    "maxi-batch*",
+    "workspace",
+    "devices",
+    "num-devices",
+    "cpu-threads",
+    "log*",
+    "quiet*",
+    "seed",
+    "input",
+    "output",
+    "max-length",
+    "dim-*",
+    "transformer-*",
+    "dropout*",
+    "*-dropout",
+    "ignore-model-config",
+    "check-nan",
+    "stat-freq",
+    "tsv*",
+    "model-mmap",
+    "data-threads",
+    "alignment",
+    "word-scores",
+    "skip-cost",
+    "clip-gemm",
+    "source-vocab",
+    "target-vocab",
+    "scorers",
+]
+_NOT_KEPT: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(["shortlist", "no-spm-encode", "no-spm-decode", "max-length-crop"], ()),
+    **dict.fromkeys(["n-best", "force-decode", "output-approx-knn", "fp16", "optimize"], ()),
+    **dict.fromkeys(["bpe", "no-debpe", "softmax-filter"], ()),  # the Amun decoder's
+    "output-sampling": (False, [], ["false"], [False]),
+    "gemm-type": ("float32",),
+    "precision": (["float32"], ["float32", "float32"]),
+}
 
 
 class Options(Struct, rename="kebab"):
@@ -42,11 +85,13 @@ class Options(Struct, rename="kebab"):
     tied_embeddings_all: bool = False
     output_omit_bias: bool = False
 
+    models: list[str] = field(default_factory=list)
     vocabs: list[str] = field(default_factory=list)
     beam_size: Annotated[int, Meta(ge=1, le=256)] = 12
     normalize: Annotated[float, Meta(ge=0, le=10)] | bool = 0.0
     word_penalty: float = 0.0
     max_length_factor: Annotated[float, Meta(gt=0, le=100)] = 3.0
+    weights: list[float] | dict[str, float] = field(default_factory=list)  # Amun's are by name
     allow_unk: bool = False
     allow_special: bool = False
 
@@ -61,6 +106,11 @@ def read_options(checkpoint: CheckpointFile, config: Path | None) -> Options:
         stated["vocabs"] = [stated["source-vocab"], stated.get("target-vocab")]
     options = _convert(stated | embedded, path)
     _check_model(options, checkpoint)
+    # A decoder reads few of a training config's keys, and takes the network's from the model.
+    settled = [*_NO_EFFECT, *Options.__struct_encode_fields__, *map(str, embedded)]
+    settled += ["*"] if "train-sets" in stated else []
+    not_kept = _NOT_KEPT | ({"models": ()} if len(options.models) > 1 else {})
+    account_for_keys(path, stated, "Marian", settled=settled, not_kept=not_kept)
     if options.word_penalty:
         raise CheckpointError(
             f"{path} sets word-penalty, which rnnserve does not support. "

@@ -5,16 +5,18 @@ Its file is YAML, JSON, one word a line, or a SentencePiece model.
 
 import io
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from sentencepiece import SentencePieceProcessor
 
 from rnnserve.api.errors import CheckpointError, InputError
 from rnnserve.api.text_files import scan
 from rnnserve.bundle.manifest import Tokenizer
+from rnnserve.tokenizers.base import LANGUAGE_TAG
 from rnnserve_export.imported import Side
 from rnnserve_export.importers.base import Overrides, SideName, find_beside
 from rnnserve_export.importers.marian.options import Options
@@ -50,7 +52,15 @@ class Vocabulary:
             unknown=self.unknown,
             suffix=(self.end,) if side == "source" else (),
         )
-        return build_side(checkpoint, overrides, side, self.tokens, tokenizer, embedded=self.pieces)
+        built = build_side(
+            checkpoint, overrides, side, self.tokens, tokenizer, embedded=self.pieces
+        )
+        tags = [token for token in self.tokens if re.fullmatch(LANGUAGE_TAG, token)]
+        if side == "target" or self.pieces or not tags or not built.subwords:
+            return built
+        # The scripts that prepare such a model's text put the tag before the finished pieces.
+        settings = {"tags": tags} | built.tokenizer.settings
+        return replace(built, tokenizer=msgspec.structs.replace(built.tokenizer, settings=settings))
 
 
 def find_vocabulary(

@@ -8,7 +8,7 @@ from rnnserve_export.imported import Imported
 from rnnserve_export.importers.base import Overrides, find_beside, unreadable, unsupported
 from rnnserve_export.importers.opennmt.network import read_network, read_shards, shard_stem, tied
 from rnnserve_export.importers.opennmt.options import check_supported
-from rnnserve_export.importers.opennmt.search import read_decoding
+from rnnserve_export.importers.opennmt.search import account_for_options, read_decoding
 from rnnserve_export.importers.opennmt.transforms import Split, Transforms
 from rnnserve_export.importers.opennmt.vocabularies import (
     Specials,
@@ -16,7 +16,7 @@ from rnnserve_export.importers.opennmt.vocabularies import (
     read_vocabulary,
     saved_fields,
 )
-from rnnserve_export.importers.weights import Weights
+from rnnserve_export.importers.weights import Weights, unwrapped
 from rnnserve_export.readers.checkpoint import CheckpointFile, read_checkpoint_file
 from rnnserve_export.readers.configs import read_config
 from rnnserve_export.readers.placeholder import Placeholder
@@ -41,13 +41,14 @@ _RELEASES = (
     _Release("2.0 to 2.2", "transforms", "opennmt-1", "whitespace", _NO_PENALTY),
     _Release("0.x to 1.2", "", "opennmt-1", "whitespace", _NO_PENALTY),
 )
+_AFFIX_OPTIONS = ("src_prefix", "tgt_prefix", "src_suffix", "tgt_suffix", "tgt_file_prefix")
 _EMBEDDING = ("{}.embeddings.make_embedding.emb_luts.0.weight", "{}.embeddings.emb_luts.0.weight")
 
 
 def recognise(checkpoint: CheckpointFile) -> bool:
     content = checkpoint.content
     if checkpoint.format == "safetensors":
-        return _EMBEDDING[0].format("encoder") in content
+        return _EMBEDDING[0].format("encoder") in unwrapped(content)
     return (
         isinstance(content, dict) and "opt" in content and bool({"vocab", "dicts"} & set(content))
     )
@@ -77,18 +78,21 @@ def load(checkpoint: CheckpointFile, overrides: Overrides) -> Imported:
     specials = Specials(start=start)
     release = next((each for each in _RELEASES if each.first_option in options), _RELEASES[-1])
     config = read_config(overrides.config) if overrides.config else {}
-    transforms = Transforms(
-        checkpoint, overrides, _text_options(options, config), specials, release.split
+    if overrides.config:
+        account_for_options(overrides.config, config, "OpenNMT-py", options)
+    is_old = "enc_hid_size" not in options  # before 3.0
+    text = _text_options(options, config) | ({"replace_newline_sentinel": False} if is_old else {})
+    transforms = Transforms(checkpoint, overrides, text, specials, release.split)
+    search = release.search | config
+    if is_old and search.get("length_penalty") == "avg":
+        search["alpha"] = 1.0  # it divides by the length, whatever alpha is
+    spec = _spec(checkpoint, options)
+    sides = transforms.side("source", source), transforms.side("target", target)
+    forced = len(sides[1].tokenizer.prefix)
+    decoding = read_decoding(
+        search, overrides.config or path, release.rule, target, specials, forced
     )
-    return Imported(
-        toolkit=f"OpenNMT-py {release.name}",
-        spec=_spec(checkpoint, options),
-        source=transforms.side("source", source),
-        target=transforms.side("target", target),
-        decoding=read_decoding(
-            release.search | config, overrides.config or path, release.rule, target, specials
-        ),
-    )
+    return Imported(f"OpenNMT-py {release.name}", spec, *sides, decoding)
 
 
 def _owner(shard: CheckpointFile) -> CheckpointFile:
@@ -104,12 +108,13 @@ def _owner(shard: CheckpointFile) -> CheckpointFile:
 
 
 def _text_options(options: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    merged = options | config
-    # Before 2.0, `data` is a path. A config's own transforms go before the training corpora's.
-    if not isinstance(merged.get("data"), dict) or (
-        "transforms" in config and "data" not in config
-    ):
+    # Training saves the validation corpus's prefixes and suffixes, which translating never reads.
+    merged = {name: value for name, value in options.items() if name not in _AFFIX_OPTIONS} | config
+    if isinstance(merged.get("tgt_prefix"), bool):  # before 3.1, the name of tgt_file_prefix
+        del merged["tgt_prefix"]
+    if not isinstance(merged.get("data"), dict):  # before 2.0, it is a path
         merged["data"] = None
+    merged["own_transforms"] = "transforms" in config and "data" not in config
     return merged
 
 
@@ -139,4 +144,4 @@ def _tensors(checkpoint: CheckpointFile) -> dict[str, Any]:
     for what, part in (("the weights", model), ("the generator's weights", generator)):
         if not isinstance(part, dict):
             raise unreadable(checkpoint.path, what, part)
-    return {**model, **{f"generator.{name}": tensor for name, tensor in generator.items()}}
+    return unwrapped(model | {f"generator.{name}": tensor for name, tensor in generator.items()})

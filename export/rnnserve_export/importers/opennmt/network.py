@@ -9,7 +9,7 @@ import numpy as np
 
 from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers.base import unreadable
-from rnnserve_export.importers.weights import Weights
+from rnnserve_export.importers.weights import Weights, unwrapped
 from rnnserve_export.readers.checkpoint import CheckpointFile, read_checkpoint_file
 from rnnserve_models.spec import (
     Array,
@@ -121,5 +121,5 @@ def read_shards(checkpoint: CheckpointFile, stem: str) -> dict[str, Any]:
         shard = checkpoint if path == checkpoint.path else read_checkpoint_file(path)
         if shard.format != "safetensors":
             raise unreadable(path, "a shard of the weights", shard.format)
-        tensors |= shard.content
+        tensors |= unwrapped(shard.content)
     return tensors

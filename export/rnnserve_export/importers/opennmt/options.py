@@ -47,16 +47,24 @@ class TextOptions(Corpus, kw_only=True):
     """Its own prefixes and suffixes are for translating, and those of `data` for training."""
 
     data: dict[str, Corpus] | None = None
+    own_transforms: bool = False  # whether `transforms` goes before those of the corpora
+    tgt_file_prefix: bool = False  # whether the target's prefix is forced, or only not printed
+    replace_newline_sentinel: bool = True
     share_vocab: bool = False
     gpt2_pretok: bool = False
     mapped_tokens: Any = None
 
     def corpora(self) -> list[Corpus]:
+        """Those whose transforms apply to the text that is translated."""
+        return [self] if self.own_transforms else self.training_corpora() or [self]
+
+    def training_corpora(self) -> list[Corpus]:
         """Each with the transforms that it went through."""
         return [
             replace(corpus, transforms=self.transforms) if corpus.transforms is None else corpus
-            for corpus in (self.data or {}).values()
-        ] or [self]
+            for name, corpus in (self.data or {}).items()
+            if name != "valid"
+        ]
 
 
 class SubwordOptions(Struct, kw_only=True):

@@ -9,6 +9,7 @@ import msgspec
 
 from rnnserve.api.errors import CheckpointError
 from rnnserve.bundle.manifest import Tokenizer
+from rnnserve.tokenizers.base import NEWLINE
 from rnnserve.tokenizers.codec import Codec
 from rnnserve_export.imported import Side
 from rnnserve_export.importers.base import (
@@ -18,6 +19,7 @@ from rnnserve_export.importers.base import (
     find_beside,
     unreadable,
 )
+from rnnserve_export.importers.config_keys import note
 from rnnserve_export.importers.opennmt.options import (
     SubwordOptions,
     TextOptions,
@@ -50,7 +52,8 @@ _SHORT: dict[SideName, str] = {"source": "src", "target": "tgt"}
 
 class _Affix(NamedTuple):
     name: str
-    texts: set[str]
+    texts: set[str]  # those of the training corpora
+    text: str | None  # the one that is set for translating
     is_tokens: bool  # if it is added after tokenising
 
 
@@ -73,9 +76,16 @@ class Transforms:
         affixes = list(_affixes(side, text, names))
         chosen = self.overrides.of(side).tokenizer or kind
         if chosen in TOKENIZERS.values():
-            # Where the corpora had several tags, the text itself says which one applies.
-            tags = " ".join(each for affix in affixes if affix.is_tokens for each in affix.texts)
-            settings["protected"] = sorted({self.specials.end, *tags.split()})
+            # Where the corpora had several suffixes, the text itself says which one applies.
+            ends = [a.texts for a in affixes if a.name == "suffix" and a.is_tokens and not a.text]
+            words = {word for texts in ends for each in texts for word in each.split()}
+            settings["protected"] = sorted({self.specials.end, *words})
+        if chosen == kind and "sentencepiece" in (kind, settings.get("subword")):
+            settings |= _newline_setting(side, text, vocabulary)
+        for affix in affixes:
+            if affix.name == "prefix" and len(affix.texts) > 1 and chosen != "none":
+                settings["tags"] = sorted(each for each in affix.texts if each.strip())
+                settings |= {} if affix.is_tokens else {"split_tags": True}
 
         unknown = vocabulary.unknown(self.specials.unknown)
         tokenizer = Tokenizer(kind=kind, unknown=unknown, settings=settings)
@@ -83,7 +93,9 @@ class Transforms:
         made = ["" if token.startswith(_FILLER) else token for token in vocabulary.tokens]
         built = build_side(self.checkpoint, self.overrides, side, made, tokenizer, named=[model])
         built = replace(built, tokens=vocabulary.tokens)
-        return _enclosed(built, affixes) if side == "source" and chosen != "none" else built
+        if chosen == "none":
+            return built
+        return _enclosed(built, affixes) if side == "source" else _led(built, affixes, text)
 
     def _kind(self, side: SideName, text: TextOptions, names: list[str]) -> TokenizerKind:
         tokenizers = [name for name in names if name in TOKENIZERS]
@@ -160,26 +172,64 @@ class Transforms:
         return pieces
 
 
+def _newline_setting(side: SideName, text: TextOptions, vocabulary: Vocabulary) -> dict[str, bool]:
+    """Left out where the default does the same, so that older releases can open the bundle."""
+    has_break = any(token == "<0x0A>" or "\n" in token for token in vocabulary.tokens)
+    if side == "source" and not text.replace_newline_sentinel:
+        return {"newline": False} if has_break else {}
+    is_token = side == "source" and NEWLINE in vocabulary.ids
+    return {"newline": True} if has_break or is_token else {}
+
+
 def _affixes(side: SideName, text: TextOptions, names: list[str]) -> Iterator[_Affix]:
-    """Each has the text that is set for translating, or else those of the training corpora."""
-    for index, name in enumerate(names):
-        if name in AFFIXES:
-            option = f"{_SHORT[side]}_{name}"
-            texts = [
+    for name in AFFIXES:
+        option = f"{_SHORT[side]}_{name}"
+        if name in names:
+            texts = {
                 getattr(corpus, option) or "" if name in (corpus.transforms or ()) else ""
-                for corpus in text.corpora()
-            ]
-            texts = [getattr(text, option)] if getattr(text, option) else texts
-            yield _Affix(name, set(texts), is_tokens=TOKENIZERS.keys().isdisjoint(names[index:]))
+                for corpus in text.training_corpora() or text.corpora()
+            }
+            is_tokens = TOKENIZERS.keys().isdisjoint(names[names.index(name) :])
+            yield _Affix(name, texts, getattr(text, option), is_tokens)
+        elif getattr(text, option):
+            note(f"{option} has no effect, since {name} is not among the transforms.")
 
 
-def _enclosed(side: Side, affixes: list[_Affix]) -> Side:
-    """With the prefix and suffix that every training sentence had."""
-    ids = {}
+def _pieces(side: Side, text: str, is_tokens: bool) -> tuple[list[str], tuple[int, ...]]:
+    codec = Codec(side.tokenizer, side.tokens, side.subwords)
+    pieces = text.split(" ") if is_tokens else codec.split(text)
+    # OpenNMT-py 3.5 makes a token of an empty affix, and then has it in the vocabulary.
+    pieces = [piece for piece in pieces if piece or piece in side.tokens]
+    return pieces, tuple(codec.look_up(pieces))
+
+
+def _with(side: Side, **fields: Any) -> Side:
+    return replace(side, tokenizer=msgspec.structs.replace(side.tokenizer, **fields))
+
+
+def _enclosed(source: Side, affixes: list[_Affix]) -> Side:
+    """With the prefix and suffix that are set for translating, or that every corpus had."""
     for affix in affixes:
-        if len(affix.texts) == 1:
-            (text,), codec = affix.texts, Codec(side.tokenizer, side.tokens, side.subwords)
-            pieces = text.split(" ") if affix.is_tokens else codec.split(text)
-            # OpenNMT-py 3.5 makes a token of an empty affix, and then has it in the vocabulary.
-            ids[affix.name] = tuple(codec.look_up([p for p in pieces if p or p in side.tokens]))
-    return replace(side, tokenizer=msgspec.structs.replace(side.tokenizer, **ids))
+        if affix.text or len(affix.texts) == 1:
+            _, ids = _pieces(source, affix.text or min(affix.texts), affix.is_tokens)
+            source = _with(source, **{affix.name: ids})
+    return source
+
+
+def _led(target: Side, affixes: list[_Affix], options: TextOptions) -> Side:
+    """The toolkits never print `tgt_prefix`, and force it only with `tgt_file_prefix`."""
+    for affix in (each for each in affixes if each.name == "prefix"):
+        if not affix.text:
+            if shown := sorted(text for text in affix.texts if text.strip(" ▁")):
+                note(
+                    f"the training targets started with {' or '.join(shown):.200}, and so will "
+                    "the output. To force one and not print it, give a --config with "
+                    "tgt_prefix and tgt_file_prefix: true."
+                )
+            continue
+        pieces, ids = _pieces(target, affix.text, affix.is_tokens)
+        if options.tgt_file_prefix:
+            return _with(target, prefix=ids)
+        note("tgt_prefix is left out of the output, but is forced only with tgt_file_prefix: true.")
+        return _with(target, settings=target.tokenizer.settings | {"unprinted": pieces})
+    return target

@@ -1,6 +1,5 @@
 """A vocabulary and its special tokens, from each of the forms that OpenNMT-py has saved."""
 
-import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +7,8 @@ from typing import Any
 
 from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers.base import unreadable
+from rnnserve_export.importers.config_keys import note
 from rnnserve_export.readers.placeholder import Placeholder
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -58,10 +56,9 @@ def read_vocabulary(field: object, side: str, path: Path) -> Vocabulary:
     if isinstance(words, Placeholder):
         # The field's tokenizer is a functools.partial, whose keywords count as attributes.
         if side == "source" and (cut := _attribute(_attribute(words, "tokenize"), "truncate")):
-            _log.warning(
-                "note: OpenNMT-py cuts this model's sources at %.20s tokens "
-                "(-src_seq_length_trunc). rnnserve reads them whole.",
-                cut,
+            note(
+                f"OpenNMT-py cuts this model's sources at {cut!s:.20} tokens "
+                "(-src_seq_length_trunc). rnnserve reads them whole."
             )
         words = _attribute(words.attributes.get("vocab", words), "itos")
     return Vocabulary(words, f"the {side} vocabulary", path)
