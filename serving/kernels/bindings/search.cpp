@@ -31,7 +31,7 @@ std::vector<int> advance(Search& search, Array<const int32_t, 2> tokens,
 }
 
 nb::object attention_of(const DecodedHypothesis& hypothesis, const SearchSettings& s) {
-  if (!s.attention) return nb::none();
+  if (!s.attention || hypothesis.attention.size() < hypothesis.tokens.size()) return nb::none();
   return numpy_copy(hypothesis.attention.data(),
                     {hypothesis.tokens.size(), size_t(s.source_length)});
 }
@@ -79,8 +79,10 @@ void bind_search(nb::module_& module) {
            "n_best"_a, "min_length"_a, "max_length"_a, "wu"_a, "alpha"_a, "length_offset"_a,
            "coverage_penalty"_a, "repetition_penalty"_a, "no_repeat_ngram"_a, "temperature"_a,
            "top_k"_a, "seed"_a, "attention"_a)
-      .def_prop_ro("rows",
-                   [](const SearchSettings& s) { return s.temperature > 0 ? s.n_best : s.beam; });
+      .def_prop_ro("rows", &SearchSettings::rows)
+      .def_prop_ro("replays", &SearchSettings::replays)
+      .def_ro("min_length", &SearchSettings::min_length)
+      .def_ro("max_length", &SearchSettings::max_length);
   nb::class_<Search>(module, "Search")
       .def(nb::init<>())
       .def("add", &Search::add)

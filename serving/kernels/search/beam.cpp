@@ -1,7 +1,6 @@
 #include "search/beam.h"
 
 #include <algorithm>
-#include <cfloat>
 
 #include "require.h"
 
@@ -12,66 +11,77 @@ Beam::Beam(int slot, SearchSettings settings) : slot_(slot), settings_(std::move
   require(s.beam > 0 && s.n_best > 0 && s.max_length > 0 && s.source_length > 0 && s.alpha >= 0,
           "a search's sizes must be positive");
   if (sampling()) settings_.rule = {Ended::kRetired, Stop::kNever, 0, false};
-  settings_.attention |= s.coverage_penalty > 0;
-  nodes_.push_back({-1, s.start, 0, 0, 0, 0, 0});
+  nodes_.push_back({-1, s.start, 0, -1, 0, 0, 0});
   for (int i = 0; i < (sampling() ? s.n_best : 1); ++i) {
-    live_.push_back({0, kFirstStep, random_bits(s.seed, i)});
+    live_.push_back({0, kFirstStep, random_bits(s.seed, i), {}});
   }
   place_ended_.resize(s.beam);
 }
 
 void Beam::add_rows(Rows& frontier) {
   const SearchSettings& s = settings_;
-  first_row_ = int(frontier.slots.size());
+  first_row_ = frontier.count();
+  for (const Live& live : live_) add_row(live.node, live.row, &live, frontier);
+  for (const Replay& replay : replays_) {
+    add_row(nodes_[replay.nodes.back()].parent, replay.row, nullptr, frontier);
+  }
+  frontier.top_k = std::max(frontier.top_k, sampling() ? s.top_k : s.beam);
+  frontier.attention |= reads_attention();
+}
+
+bool Beam::reads_attention() const {
+  const SearchSettings& s = settings_;
+  return !replays_.empty() || s.coverage_penalty > 0 || (s.attention && !s.replays());
+}
+
+// A row that is replayed has no `live`, and its candidates are not read.
+void Beam::add_row(int node, int parent_row, const Live* live, Rows& frontier) {
+  const SearchSettings& s = settings_;
   // Others that finish with the best have its length, so only coverage could rank them above it.
   const bool best_stops = s.rule.ended == Ended::kReplaced && s.rule.quorum == 1 && s.n_best == 1 &&
                           s.coverage_penalty == 0;
-  for (const Live& live : live_) {
-    frontier.slots.push_back(slot_);
-    frontier.parents.push_back(live.row);
-    frontier.tokens.push_back(nodes_[live.node].token);
-    frontier.forced.push_back(forcing() ? s.forced[length_] : kNoToken);
-    frontier.temperatures.push_back(s.top_k ? 0 : s.temperature);  // `draw` samples a top-k
-    frontier.seeds.push_back(random_bits(live.seed, length_));
-    frontier.totals.push_back(sampling() ? NAN : nodes_[live.node].total);
-    frontier.stop_tokens.push_back(best_stops ? s.end : kNoToken);
-    if (!forcing()) add_penalties(live.node, frontier);
-    frontier.penalty_offsets.push_back(int(frontier.penalty_tokens.size()));
-  }
-  frontier.top_k = std::max(frontier.top_k, sampling() ? s.top_k : s.beam);
-  frontier.attention |= s.attention;
+  frontier.slots.push_back(slot_);
+  frontier.parents.push_back(parent_row);
+  frontier.tokens.push_back(nodes_[node].token);
+  frontier.forced.push_back(forcing() ? s.forced[length_] : kNoToken);
+  frontier.temperatures.push_back(s.top_k ? 0 : s.temperature);  // `draw` samples a top-k
+  frontier.seeds.push_back(live ? random_bits(live->seed, length_) : 0);
+  frontier.totals.push_back(live && !sampling() ? nodes_[node].total : NAN);
+  frontier.stop_tokens.push_back(live && best_stops ? s.end : kNoToken);
+  if (live && !forcing()) add_penalties(live->history, frontier);
+  frontier.penalty_offsets.push_back(int(frontier.penalty_tokens.size()));
 }
 
-void Beam::add_penalties(int node, Rows& frontier) const {
+void Beam::add_penalties(const History& history, Rows& frontier) const {
   const SearchSettings& s = settings_;
   std::vector<int32_t>& tokens = frontier.penalty_tokens;
   const size_t start = tokens.size();
+  thread_local std::vector<char> marks;  // by token; all zero between calls
+  std::vector<char>& added = marks;
   const auto add = [&](int32_t token, float factor) {
-    if (std::find(tokens.begin() + start, tokens.end(), token) != tokens.end()) return;
+    if (size_t(token) >= added.size()) added.resize(size_t(token) + 1);
+    if (added[token]) return;
+    added[token] = true;
     tokens.push_back(token);
     frontier.penalty_factors.push_back(factor);
   };
   for (const int32_t token : s.banned) add(token, INFINITY);
   if (length_ < s.min_length) add(s.end, INFINITY);
-  // A token is banned if the n - 1 before its earlier use equal the last n - 1.
-  for (int used = node; s.no_repeat_ngram > 0 && used > 0; used = nodes_[used].parent) {
-    int matched = 0;
-    for (int a = nodes_[used].parent, b = node;
-         matched < s.no_repeat_ngram - 1 && a > 0 && nodes_[a].token == nodes_[b].token;
-         a = nodes_[a].parent, b = nodes_[b].parent) {
-      ++matched;
-    }
-    if (matched == s.no_repeat_ngram - 1) add(nodes_[used].token, INFINITY);
+  const std::vector<int32_t>& said = history.tokens();
+  for (size_t i = 0; s.no_repeat_ngram > 0 && i < said.size(); ++i) {
+    if (history.would_repeat(i, s.no_repeat_ngram)) add(said[i], INFINITY);
   }
-  for (int used = node; s.repetition_penalty != 1 && used > 0; used = nodes_[used].parent) {
-    add(nodes_[used].token, s.repetition_penalty);
+  if (s.repetition_penalty != 1 && s.no_repeat_ngram != 1) {
+    for (const int32_t token : said) add(token, s.repetition_penalty);
   }
+  for (size_t i = start; i < tokens.size(); ++i) added[tokens[i]] = false;
 }
 
 void Beam::advance(const Candidates& candidates) {
-  require(!settings_.attention ||
+  require(!reads_attention() ||
               (candidates.attention && candidates.attention_width >= settings_.source_length),
           "the candidates lack the attention weights that were asked for");
+  if (!replays_.empty()) return advance_replays(candidates);
   for (size_t i = 0; i < live_.size(); ++i) {
     if (std::isnan(candidates.log_probabilities[(first_row_ + i) * candidates.top_k])) {
       finished_.clear();
@@ -83,16 +93,43 @@ void Beam::advance(const Candidates& candidates) {
   sampling() ? draw(candidates) : rank(candidates);
   if (extensions_.empty() && !sampling()) {  // every token is banned
     for (const Live& live : live_) {
-      if (!nodes_[live.node].ends) finish(live.node, length_);
+      if (!nodes_[live.node].ends) finish(live.node, live.history);
     }
   }
   extend(candidates);
   const auto hopeful = [this](const Live& live) { return can_still_win(live.node); };
   if (rule_stops() || std::none_of(live_.begin(), live_.end(), hopeful)) live_.clear();
+  if (live_.empty() && settings_.replays()) start_replays();
+}
+
+void Beam::start_replays() {
+  for (const Finished& finished : finished_) {
+    Replay replay{{}, kFirstStep};
+    for (int at = finished.node; at > 0; at = nodes_[at].parent) replay.nodes.push_back(at);
+    if (!replay.nodes.empty()) replays_.push_back(std::move(replay));
+  }
+}
+
+void Beam::advance_replays(const Candidates& candidates) {
+  for (size_t i = 0; i < replays_.size(); ++i) {
+    Replay& replay = replays_[i];
+    Node& node = nodes_[replay.nodes.back()];
+    replay.row = first_row_ + int(i);
+    if (node.attention < 0) node.attention = keep_attention(candidates, replay.row);
+    replay.nodes.pop_back();
+  }
+  const auto over = [](const Replay& replay) { return replay.nodes.empty(); };
+  replays_.erase(std::remove_if(replays_.begin(), replays_.end(), over), replays_.end());
+}
+
+int Beam::keep_attention(const Candidates& candidates, size_t row) {
+  const float* weights = candidates.attention + row * candidates.attention_width;
+  attention_.insert(attention_.end(), weights, weights + settings_.source_length);
+  return int(attention_.size() / settings_.source_length) - 1;
 }
 
 void Beam::rank(const Candidates& candidates) {
-  const int retired = settings_.rule.ended == Ended::kRetired ? int(finished_.size()) : 0;
+  const int retired = settings_.rule.ended == Ended::kRetired ? finished_count_ : 0;
   const int width = settings_.beam - retired;
   for (int i = 0; i < int(live_.size()); ++i) {
     const size_t row = size_t(first_row_ + i) * candidates.top_k;
@@ -125,7 +162,7 @@ void Beam::draw(const Candidates& candidates) {
       }
     }
     if (best < 0) {
-      finish(live_[i].node, length_);
+      finish(live_[i].node, live_[i].history);
     } else {
       extensions_.push_back({nodes_[live_[i].node].total + log_probabilities[best], i, best});
     }
@@ -134,10 +171,13 @@ void Beam::draw(const Candidates& candidates) {
 
 void Beam::extend(const Candidates& candidates) {
   const SearchSettings& s = settings_;
+  const bool keeps = s.attention && !s.replays();
   const int first_attention = int(attention_.size() / s.source_length);
-  for (size_t i = 0; s.attention && i < live_.size(); ++i) {
-    const float* row = candidates.attention + (first_row_ + i) * candidates.attention_width;
-    attention_.insert(attention_.end(), row, row + s.source_length);
+  for (size_t i = 0, row = first_row_; i < live_.size(); ++i, ++row) {
+    if (keeps) keep_attention(candidates, row);
+    if (s.coverage_penalty == 0) continue;
+    live_[i].history.attend(candidates.attention + row * candidates.attention_width,
+                            s.source_length);
   }
   if (s.rule.stop == Stop::kAllPlaces && !forcing()) {  // a place that nothing fills has ended
     std::fill(place_ended_.begin() + extensions_.size(), place_ended_.end(), true);
@@ -151,17 +191,19 @@ void Beam::extend(const Candidates& candidates) {
     const int parent = previous_[from].node, node = int(nodes_.size());
     const int earlier_ends = nodes_[parent].ends, ends = candidates.tokens[at] == s.end;
     nodes_.push_back({parent, candidates.tokens[at], candidates.log_probabilities[at],
-                      first_attention + from, total, earlier_ends + ends,
+                      keeps ? first_attention + from : -1, total, earlier_ends + ends,
                       earlier_ends ? nodes_[parent].first_end : node});
-    collect(node, place);
+    collect(node, previous_[from].history, place);
     if (!ends || s.rule.ended == Ended::kCompetes) {
-      live_.push_back({node, first_row_ + from, previous_[from].seed});
+      live_.push_back({node, first_row_ + from, previous_[from].seed, previous_[from].history});
+      if (s.no_repeat_ngram == 0 && s.repetition_penalty == 1) continue;
+      live_.back().history.append(candidates.tokens[at], s.no_repeat_ngram);
     }
   }
 }
 
 // Notes an end in this place of the ranking, and finishes the hypothesis if the rule says so.
-void Beam::collect(int node, size_t place) {
+void Beam::collect(int node, const History& history, size_t place) {
   const Rule& rule = settings_.rule;
   const bool ends = nodes_[node].token == settings_.end;
   if (place == 0) best_ended_ = ends || (best_ended_ && rule.stop == Stop::kBestHasEnded);
@@ -170,9 +212,9 @@ void Beam::collect(int node, size_t place) {
   const bool due = ends || length_ == settings_.max_length;
   if (rule.finishes_places) {
     const bool marked = rule.stop == Stop::kAllPlaces ? place_ended_[place] : best_ended_;
-    if ((due || marked) && can_finish(node)) finish(node, length_);
+    if ((due || marked) && can_finish(node)) finish(node, history);
   } else if (due && can_finish(nodes_[node].parent)) {
-    finish(node, length_);
+    finish(node, history);
   }
 }
 
@@ -182,7 +224,7 @@ bool Beam::rule_stops() const {
   switch (rule.stop) {
     case Stop::kNever: return false;
     case Stop::kAllPlaces: return std::count(place_ended_.begin(), place_ended_.end(), false) == 0;
-    default: return best_ended_ && int(finished_.size()) >= rule.quorum;
+    default: return best_ended_ && finished_count_ >= rule.quorum;
   }
 }
 
@@ -204,19 +246,15 @@ double Beam::length_penalty(int length) const {
   return std::pow(settings_.wu ? (5 + m) / 6 : m, settings_.alpha);
 }
 
-void Beam::finish(int node, int length) {
-  double score = nodes_[node].total / length_penalty(length);
-  if (settings_.coverage_penalty > 0) {
-    const std::vector<float> attention = trace(node, 0).attention;
-    for (int j = 0; j < settings_.source_length; ++j) {
-      double coverage = 0;
-      for (size_t i = j; i < attention.size(); i += settings_.source_length)
-        coverage += attention[i];
-      score += settings_.coverage_penalty * std::log(std::clamp<double>(coverage, FLT_MIN, 1));
-    }
+void Beam::finish(int node, const History& history) {
+  double score = nodes_[node].total / length_penalty(length_);
+  for (int j = 0; settings_.coverage_penalty > 0 && j < settings_.source_length; ++j) {
+    score += settings_.coverage_penalty * history.log_coverage(j);
   }
   const auto worse = [score](const Finished& other) { return other.score < score; };
   finished_.insert(std::find_if(finished_.begin(), finished_.end(), worse), {cut(node), score});
+  if (int(finished_.size()) > settings_.n_best) finished_.pop_back();
+  ++finished_count_;
 }
 
 DecodedHypothesis Beam::trace(int node, int after) const {
@@ -227,7 +265,7 @@ DecodedHypothesis Beam::trace(int node, int after) const {
   for (auto step = chain.rbegin(); step != chain.rend(); ++step) {
     hypothesis.tokens.push_back((*step)->token);
     hypothesis.log_probabilities.push_back((*step)->log_probability);
-    if (!settings_.attention) continue;
+    if ((*step)->attention < 0) continue;
     const auto row = attention_.begin() + size_t((*step)->attention) * settings_.source_length;
     hypothesis.attention.insert(hypothesis.attention.end(), row, row + settings_.source_length);
   }
@@ -236,9 +274,9 @@ DecodedHypothesis Beam::trace(int node, int after) const {
 
 std::vector<DecodedHypothesis> Beam::hypotheses() const {
   std::vector<DecodedHypothesis> hypotheses;
-  for (int i = 0; i < std::min(settings_.n_best, int(finished_.size())); ++i) {
-    hypotheses.push_back(trace(finished_[i].node, 0));
-    hypotheses.back().score = finished_[i].score;
+  for (const Finished& finished : finished_) {
+    hypotheses.push_back(trace(finished.node, 0));
+    hypotheses.back().score = finished.score;
   }
   return hypotheses;
 }

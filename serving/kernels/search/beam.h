@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "search/history.h"
 #include "step.h"
 
 namespace rnnserve {
@@ -45,6 +46,15 @@ struct SearchSettings {
   int top_k;
   uint64_t seed;
   bool attention;
+
+  int rows() const { return temperature > 0 ? n_best : beam; }
+  // Whether to find the n best first, and then decode them again for their attention. That costs
+  // a few more rows, and spares keeping the weights of every hypothesis that lost.
+  bool replays() const {
+    return attention && rows() > n_best &&
+           size_t(rows()) * max_length * source_length > kMostWeightsKept;
+  }
+  static constexpr size_t kMostWeightsKept = 1 << 21;
 };
 
 struct DecodedHypothesis {
@@ -65,9 +75,9 @@ class Beam {
   // The tokens that have become certain to start the best hypothesis since the last call.
   DecodedHypothesis take_certain();
 
-  bool done() const { return live_.empty(); }
+  bool done() const { return live_.empty() && replays_.empty(); }
   bool sampling() const { return settings_.temperature > 0; }
-  bool forcing() const { return size_t(length_) < settings_.forced.size(); }
+  bool forcing() const { return !live_.empty() && size_t(length_) < settings_.forced.size(); }
   int slot() const { return slot_; }
   const SearchSettings& settings() const { return settings_; }
 
@@ -77,7 +87,7 @@ class Beam {
     int parent;
     int32_t token;
     float log_probability;
-    int attention;  // a row of `attention_`
+    int attention;  // a row of `attention_`, or -1
     double total;
     int ends;       // how many end tokens lead here
     int first_end;  // the node of the first, if any
@@ -85,6 +95,11 @@ class Beam {
   struct Live {
     int node, row;  // `row` is its parent's, in the last step
     uint64_t seed;
+    History history;
+  };
+  struct Replay {
+    std::vector<int> nodes;  // those still to come, the next one last
+    int row;
   };
   struct Finished {
     int node;
@@ -95,26 +110,32 @@ class Beam {
     int from, rank;  // which live hypothesis, and which of its candidates
   };
 
-  void add_penalties(int node, Rows& frontier) const;
+  void add_row(int node, int parent_row, const Live* live, Rows& frontier);
+  void add_penalties(const History& history, Rows& frontier) const;
   void rank(const Candidates& candidates);
   void draw(const Candidates& candidates);
   void extend(const Candidates& candidates);
-  void collect(int node, size_t place);
+  void start_replays();
+  void advance_replays(const Candidates& candidates);
+  int keep_attention(const Candidates& candidates, size_t row);
+  void collect(int node, const History& history, size_t place);
+  bool reads_attention() const;
   bool rule_stops() const;
   bool can_finish(int node) const;
   int cut(int node) const { return nodes_[node].ends ? nodes_[node].first_end : node; }
   bool can_still_win(int node) const;
-  void finish(int node, int length);
+  void finish(int node, const History& history);
   double length_penalty(int length) const;
   DecodedHypothesis trace(int node, int after) const;
 
   int slot_;
   SearchSettings settings_;
-  int length_ = 0, first_row_ = 0, certain_ = 0;
+  int length_ = 0, first_row_ = 0, certain_ = 0, finished_count_ = 0;
   bool best_ended_ = false;
   std::vector<Node> nodes_;
   std::vector<Live> live_, previous_;
-  std::vector<Finished> finished_;  // best first
+  std::vector<Replay> replays_;
+  std::vector<Finished> finished_;  // the n best, best first
   std::vector<Extension> extensions_;
   std::vector<bool> place_ended_;
   std::vector<float> attention_;

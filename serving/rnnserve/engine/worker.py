@@ -84,6 +84,8 @@ class Worker:
 
     def _report(self, slot: int, done: bool) -> None:
         task = self._running[slot]
+        if task.sentence.options.replace_unknown and task.settings.replays and not done:
+            return  # its text depends on weights that come only at the end
         tokens, attention = self._search.take_certain(slot)
         if (tokens or done) and task.request.on_progress is not None:
             try:
