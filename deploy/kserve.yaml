@@ -7,6 +7,7 @@ spec:
   predictor:
     minReplicas: 2
     maxReplicas: 10
+    terminationGracePeriodSeconds: 45
     containers:
       - name: kserve-container
         image: rnnserve:0.1.0
@@ -17,6 +18,9 @@ spec:
             value: pvc://rnnserve-bundles/current
           - name: PROTOCOL
             value: v2
+          # Calls keep arriving for a moment after SIGTERM, until every proxy has heard.
+          - name: RNNSERVE_DRAIN_DELAY
+            value: "10"
         ports:
           - name: h2c
             containerPort: 50051

@@ -36,11 +36,12 @@ def write_file(path: Path, content: bytes) -> None:
 
 def guard_standard_output() -> None:
     """With PYTHONUNBUFFERED, Python's own stream drops the rest of a short write in silence."""
-    if sys.stdout is not sys.__stdout__:  # a program that calls `main` has its own plans
+    stream = sys.__stdout__
+    if stream is None or sys.stdout is not stream:  # a program that calls `main` has its own plans
         return
-    raw = _StandardOutput(sys.stdout.fileno(), "w", closefd=False)
+    raw = _StandardOutput(stream.fileno(), "w", closefd=False)
     sys.stdout = io.TextIOWrapper(
-        io.BufferedWriter(raw), sys.stdout.encoding, sys.stdout.errors, line_buffering=True
+        io.BufferedWriter(raw), stream.encoding, stream.errors, line_buffering=True
     )
 
 

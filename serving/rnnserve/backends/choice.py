@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from rnnserve.backends.contract import Backend
     from rnnserve.bundle.reader import Bundle
 
-BACKENDS = ("auto", "cpu", "onnxruntime", "cuda", "tensorrt")
+GPU_BACKENDS = ("cuda", "tensorrt")
+BACKENDS = ("auto", "cpu", "onnxruntime", *GPU_BACKENDS)
 
 _log = logging.getLogger(__name__)
 

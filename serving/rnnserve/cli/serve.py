@@ -82,6 +82,14 @@ def _limit_flags(command: Any) -> Any:
     metavar="N",
 )
 @_limit_flags
+@_flag(
+    "--max-memory",
+    "Most memory for the calls in flight, in MB.",
+    type=click.IntRange(min=1),
+    default=512,
+    metavar="N",
+)
+@_flag("--max-wait", "Longest wait in the queue; 0 is no limit.", type=_SECONDS, default=5)
 @_flag("--reload-interval", "Between looks for new files; 0 is never.", type=_SECONDS, default=2)
 @_flag("--drain-delay", "Keep serving this long after SIGTERM.", type=_SECONDS, default=0)
 @_flag("--drain-timeout", "Then wait this long for calls to end.", type=_SECONDS, default=30)

@@ -24,7 +24,7 @@ _CHANNEL_OPTIONS: tuple[tuple[str, int | str], ...] = (
 
 _RESOLVER = re.compile(r"(dns|ipv4|ipv6|unix|unix-abstract|xds):(?!\d+$)")
 _HOST_AND_PORT = re.compile(r"(?P<host>\[[\w:.%]+\]|[\w.-]+):(?P<port>\d{1,5})", re.ASCII)
-_LOOPBACK = re.compile(r"(localhost|127\.[\d.]+|\[::1\]):")
+_LOOPBACK = re.compile(r"(ipv[46]:|dns:(//[^/]*/)?)?(localhost|127\.[\d.]+|\[::1\]):", re.I)
 
 _CLASSES: dict[StatusCode, type[errors.RnnserveError]] = {
     StatusCode.INVALID_ARGUMENT: errors.InputError,

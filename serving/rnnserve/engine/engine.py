@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 import threading
 import time
 import weakref
@@ -13,16 +14,24 @@ import msgspec
 
 from rnnserve.api.errors import DeadlineError, EngineError, InputError, UnavailableError
 from rnnserve.api.limits import Limits
-from rnnserve.backends.choice import open_backends
+from rnnserve.backends.choice import GPU_BACKENDS, open_backends
+from rnnserve.backends.contract import Backend
 from rnnserve.backends.probes import check_probes
 from rnnserve.bundle.reader import Bundle
-from rnnserve.engine.scheduler import Request, Scheduler
+from rnnserve.engine.cost import Allowance
+from rnnserve.engine.request import Request
+from rnnserve.engine.scheduler import Scheduler
 from rnnserve.engine.search import Decoded, Load, OnProgress, Sentence, search_settings
 from rnnserve.engine.worker import Worker
 
 _log = logging.getLogger(__name__)
 
 MOST_THREADS = 1024
+
+_resuming = threading.Lock()
+os.register_at_fork(
+    before=_resuming.acquire, after_in_parent=_resuming.release, after_in_child=_resuming.release
+)
 
 
 class Engine:
@@ -44,13 +53,19 @@ class Engine:
             max_batch=min(limits.max_batch, most.slots),
         )
         self._decoding = bundle.manifest.decoding
-        capacity = msgspec.structs.replace(most, slots=self.limits.max_batch)
-        backends = open_backends(bundle, backend, capacity, threads or usable_cores())
+        self._capacity = msgspec.structs.replace(most, slots=self.limits.max_batch)
+        self._open = partial(
+            open_backends, bundle, backend, self._capacity, threads or usable_cores()
+        )
+        backends = self._open()
         check_probes(backends[0], bundle)
         self.backend_name = backends[0].name
         self.threads = len(backends)
-        self._scheduler = Scheduler(limits.max_queue, self.threads)
-        self.workers = [Worker(each, self._scheduler, capacity) for each in backends]
+        self._start(backends)
+
+    def _start(self, backends: Sequence[Backend]) -> None:
+        self._scheduler = Scheduler(self.limits.max_queue, len(backends))
+        self.workers = [Worker(each, self._scheduler, self._capacity) for each in backends]
         self._failures: list[EngineError] = []
         # The threads hold no reference to the engine, so a forgotten one still stops.
         loop = partial(_run, scheduler=self._scheduler, failures=self._failures)
@@ -60,7 +75,21 @@ class Engine:
         ]
         for thread in started:
             thread.start()
-        self._stop = weakref.finalize(self, _stop, self._scheduler, started)
+        self._stop = weakref.finalize(self, _stop, self._scheduler, started, os.getpid())
+        self._process = os.getpid()
+
+    def _resume_after_fork(self) -> None:
+        """A child has its parent's memory and none of its threads."""
+        if self.backend_name in GPU_BACKENDS:
+            raise UnavailableError(
+                "a translator on a GPU cannot be used after a fork. Open it in the child process, "
+                "or start that with the 'spawn' method."
+            )
+        if self._scheduler.closed or not self._stop.alive:
+            raise UnavailableError("the translator has stopped. Open a new one.")
+        # Idle back ends share their weights with the parent's. Busy ones are caught in mid-step.
+        is_idle = not self._scheduler.running
+        self._start([worker.backend for worker in self.workers] if is_idle else self._open())
 
     @property
     def failure(self) -> EngineError | None:
@@ -74,12 +103,17 @@ class Engine:
         deadline: float | None = None,
         on_progress: OnProgress | None = None,
         wait: bool = False,
+        allowance: Allowance | None = None,
     ) -> Future[list[Decoded]]:
         """Queues all of the sentences or none. With `wait`, a full queue blocks.
 
         `deadline` is on `time.monotonic`. Cancelling the future frees its slots at the next step.
         """
-        request = Request(deadline, on_progress)
+        if self._process != os.getpid():
+            with _resuming:
+                if self._process != os.getpid():
+                    self._resume_after_fork()
+        request = Request(deadline, on_progress, allowance)
         for sentence in sentences:
             request.add(sentence, search_settings(sentence, self._decoding, self.limits))
         future = request.future
@@ -88,6 +122,7 @@ class Engine:
         elif request.deadline <= time.monotonic():
             request.fail(DeadlineError("the deadline passed before the translation began."))
         else:
+            request.reserve(self.threads)
             self._scheduler.add(request, wait)
             # Weak, or the future and its request would form a cycle and wait for the collector.
             future.add_done_callback(partial(_withdraw, self._scheduler, weakref.ref(request)))
@@ -124,7 +159,9 @@ def _run(worker: Worker, scheduler: Scheduler, failures: list[EngineError]) -> N
     worker.fail_all(cause)
 
 
-def _stop(scheduler: Scheduler, threads: list[threading.Thread]) -> None:
+def _stop(scheduler: Scheduler, threads: list[threading.Thread], process: int) -> None:
+    if process != os.getpid():  # a forked child, where the scheduler's lock may be held for ever
+        return
     scheduler.close()
     if threading.current_thread() not in threads:
         for thread in threads:

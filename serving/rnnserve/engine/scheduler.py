@@ -1,81 +1,95 @@
 """The queue of requests, and which waiting sentences start next. It holds no tensors."""
 
-import contextlib
 import heapq
 import itertools
 import math
 import threading
-import time
-from collections import deque
-from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from rnnserve.api.errors import OverloadedError, UnavailableError
-from rnnserve.compiled import _kernels
-from rnnserve.engine.search import Decoded, OnProgress, Sentence
+from rnnserve.bundle.manifest import Capacity
+from rnnserve.engine.request import REQUEST_BYTES, REQUEST_WORK, Request, Task
 
 # Source tokens encoded in one turn of a loop, so that arrivals do not stall running sentences.
 ENCODER_BUDGET = 512
+_PACED_TOKENS = 128  # of large requests, on average, while a small one is running
 
 
-class Request:
-    """Its future stays pending until the end, so that `cancel` works at any time."""
+@dataclass(slots=True)
+class _Sum:
+    sentences: int = 0
+    rows: int = 0
+    load: float = 0.0
+    work: float = 0.0
+    search_bytes: int = 0
 
-    def __init__(
-        self, deadline: float | None = None, on_progress: OnProgress | None = None
-    ) -> None:
-        self.future: Future[list[Decoded]] = Future()
-        self.deadline = math.inf if deadline is None else deadline
-        self.over = False  # the future is done; cheaper to read than its state
-        self.on_progress = on_progress
-        self.submitted = time.monotonic()
-        self.waiting: deque[Task] = deque()
-        self._size = 0
-        self._results: dict[int, Decoded] = {}
-
-    def add(self, sentence: Sentence, settings: _kernels.SearchSettings) -> None:
-        self.waiting.append(Task(self, self._size, sentence, settings, settings.rows))
-        self._size += 1
-
-    def complete(self, index: int, decoded: Decoded) -> None:
-        self._results[index] = decoded
-        if len(self._results) == self._size:
-            with contextlib.suppress(InvalidStateError):
-                self.future.set_result([self._results[i] for i in range(self._size)])
-
-    def fail(self, error: Exception) -> None:
-        with contextlib.suppress(InvalidStateError):
-            self.future.set_exception(error)
+    def count(self, task: Task, sign: int) -> None:
+        self.sentences += sign
+        self.rows += sign * task.rows
+        self.load += sign * task.cost.load
+        self.work += sign * task.cost.work
+        self.search_bytes += sign * task.cost.search_bytes
 
 
-@dataclass(slots=True, eq=False)
-class Task:
-    """One sentence of a request."""
+class Batch:
+    """What one worker has running, and whether a sentence may join it.
 
-    request: Request
-    index: int
-    sentence: Sentence
-    settings: _kernels.SearchSettings
-    rows: int  # the most that it takes in a step
-    started: float = 0.0
+    A sentence may always run alone, so none of these limits ever refuses one.
+    """
 
+    def __init__(self, capacity: Capacity) -> None:
+        self._slots, self._rows = capacity.slots, capacity.rows
+        self.sentences = self.rows = 0
+        self.encoder_debt = 0  # tokens that large requests have had encoded ahead of their pace
+        self._large = _Sum()
+        self._by_request: dict[Request, _Sum] = {}  # the large ones
 
-class WorkerState(NamedTuple):
-    free_slots: int
-    free_rows: int
-    running: int  # sentences
+    @property
+    def has_small(self) -> bool:
+        return self.sentences > self._large.sentences
+
+    def count(self, task: Task, sign: int) -> None:
+        """`sign` is 1 as the sentence joins, and -1 as it leaves."""
+        self.sentences += sign
+        self.rows += sign * task.rows
+        if task.request.is_large:
+            self._large.count(task, sign)
+            own = self._by_request.setdefault(task.request, _Sum())
+            own.count(task, sign)
+            if not own.sentences:
+                del self._by_request[task.request]
+
+    def has_place_for(self, task: Task) -> bool:
+        return self.sentences < self._slots and self.rows + task.rows <= self._rows
+
+    def is_within_own_share(self, task: Task) -> bool:
+        own = self._by_request.get(task.request)
+        return own is None or (
+            own.work + task.cost.work <= REQUEST_WORK
+            and own.search_bytes + task.cost.search_bytes <= REQUEST_BYTES
+        )
+
+    def leaves_room_for_small(self, task: Task) -> bool:
+        """Large requests leave an eighth of the batch free, and keep a step short."""
+        large = self._large
+        return not large.sentences or (
+            large.sentences < self._slots - self._slots // 8
+            and large.rows + task.rows <= self._rows - self._rows // 8
+            and large.load + task.cost.load <= 2 * self._rows
+        )
 
 
 class Scheduler:
-    """Requests take turns, a sentence each, so a large one cannot starve small ones."""
+    """Requests take turns, a sentence each. Small ones pass large ones that must wait."""
 
     def __init__(self, max_queue: int, workers: int = 1) -> None:
         self._max_queue, self._workers = max_queue, workers
         self._lock = threading.Lock()
         self._arrived = threading.Condition(self._lock)
         self._drained = threading.Condition(self._lock)
-        self._turns: dict[Request, None] = {}  # those with waiting sentences, in order
+        # Those with waiting sentences, in order, each with its number in the one line.
+        self._small: dict[Request, int] = {}
+        self._large: dict[Request, int] = {}
         self._deadlines: list[tuple[float, int, Request]] = []
         self._numbers = itertools.count()
         self.waiting = 0
@@ -94,22 +108,22 @@ class Scheduler:
                 self._drained.wait()
             if self.closed:
                 raise UnavailableError("the translator has stopped. Open a new one.")
-            self._turns[request] = None
+            self._line(request)[request] = next(self._numbers)
             self.waiting += count
-            if request.deadline < math.inf:
-                heapq.heappush(self._deadlines, (request.deadline, next(self._numbers), request))
+            for moment in (request.deadline, request.start_by):
+                if moment < math.inf:
+                    heapq.heappush(self._deadlines, (moment, next(self._numbers), request))
             self._arrived.notify(count)
 
-    def admit(self, worker: WorkerState) -> list[Task]:
-        """The sentences that a worker should start now. An idle worker waits for some."""
-        if worker.running and not self.waiting:
+    def admit(self, batch: Batch) -> list[Task]:
+        """Counts into the batch the sentences that should start now. An empty one waits."""
+        if batch.sentences and not self.waiting:
             return []
         with self._lock:
-            while not (worker.running or self.waiting or self.closed):
+            while not (batch.sentences or self.waiting or self.closed):
                 self._deadlines.clear()
                 self._arrived.wait()
-            share = -(-(self.waiting + self.running) // self._workers) - worker.running
-            tasks = self._take(min(worker.free_slots, share), worker.free_rows)
+            tasks = self._take(batch, -(-(self.waiting + self.running) // self._workers))
             if tasks:
                 self._drained.notify_all()
             if self.waiting:
@@ -126,13 +140,13 @@ class Scheduler:
         if not request.waiting:
             return
         with self._lock:
-            self._turns.pop(request, None)
+            self._line(request).pop(request, None)
             self.waiting -= len(request.waiting)
             request.waiting.clear()
             self._drained.notify_all()
 
     def overdue(self, now: float) -> list[Request]:
-        """The requests with waiting sentences whose deadline has passed."""
+        """The requests with waiting sentences that are past their deadline or their wait."""
         if not self._deadlines:
             return []
         late: list[Request] = []
@@ -141,9 +155,9 @@ class Scheduler:
             while heap and heap[0][0] <= now:
                 late.append(heapq.heappop(heap)[2])
             # Started requests would otherwise be kept until their deadlines, which may be far off.
-            if len(heap) > 2 * len(self._turns) + 64:
+            if len(heap) > 4 * (len(self._small) + len(self._large)) + 64:
                 heap[:] = sorted(entry for entry in heap if entry[2].waiting)
-            return [request for request in late if request.waiting]
+            return [r for r in late if r.waiting and (r.deadline <= now or not r.has_started)]
 
     def close(self) -> list[Request]:
         """Wakes every thread, and returns the requests that were still waiting."""
@@ -151,23 +165,40 @@ class Scheduler:
             self.closed = True
             self._arrived.notify_all()
             self._drained.notify_all()
-            return list(self._turns)
+            return [*self._small, *self._large]
 
-    def _take(self, slots: int, rows: int) -> list[Task]:
+    def _line(self, request: Request) -> dict[Request, int]:
+        return self._large if request.is_large else self._small
+
+    def _next(self, batch: Batch, with_large: bool) -> Request | None:
+        small = next(iter(self._small), None)
+        for large, number in self._large.items() if with_large else ():
+            if small is not None and self._small[small] < number:
+                break
+            if batch.is_within_own_share(large.waiting[0]):
+                return large if batch.leaves_room_for_small(large.waiting[0]) else small
+        return small
+
+    def _take(self, batch: Batch, share: int) -> list[Task]:
         tasks: list[Task] = []
         tokens = 0
-        while self._turns and len(tasks) < slots:
-            request = next(iter(self._turns))
+        batch.encoder_debt = max(batch.encoder_debt - _PACED_TOKENS, 0) if batch.has_small else 0
+        with_large = batch.encoder_debt < _PACED_TOKENS
+        while batch.sentences < share and (request := self._next(batch, with_large)):
             task = request.waiting[0]
             tokens += len(task.sentence.source)
-            rows -= task.rows
             # Nothing overtakes a sentence that does not fit yet, so a wide beam gets its turn.
-            if rows < 0 or (tasks and tokens > ENCODER_BUDGET):
+            if not batch.has_place_for(task) or (tasks and tokens > ENCODER_BUDGET):
                 break
             tasks.append(request.waiting.popleft())
-            del self._turns[request]
+            batch.count(task, 1)
+            line = self._line(request)
+            del line[request]
             if request.waiting:
-                self._turns[request] = None
+                line[request] = next(self._numbers)
+            if request.is_large and batch.has_small:
+                batch.encoder_debt += len(task.sentence.source)
+                with_large = batch.encoder_debt < _PACED_TOKENS
         self.waiting -= len(tasks)
         self.running += len(tasks)
         return tasks

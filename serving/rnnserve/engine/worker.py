@@ -3,11 +3,12 @@
 import logging
 import time
 
-from rnnserve.api.errors import DeadlineError, EngineError
+from rnnserve.api.errors import DeadlineError, EngineError, OverloadedError
 from rnnserve.backends.contract import Arrival, Backend, Rows
 from rnnserve.bundle.manifest import Capacity
 from rnnserve.compiled import _kernels
-from rnnserve.engine.scheduler import Scheduler, Task, WorkerState
+from rnnserve.engine.request import Task
+from rnnserve.engine.scheduler import Batch, Scheduler
 from rnnserve.engine.search import Decoded, DecodedHypothesis, Progress
 
 _log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ class Worker:
         self._scheduler = scheduler
         self._search = _kernels.Search()
         self._free_slots = list(reversed(range(capacity.slots)))
-        self._free_rows = capacity.rows
+        self._batch = Batch(capacity)
         self._running: dict[int, Task] = {}  # by slot
         self._streamed: set[int] = set()
         self._failures = 0
@@ -32,8 +33,7 @@ class Worker:
     def turn(self) -> None:
         """Advance every running sentence by one token, first waiting for one if there is none."""
         self._drop_unwanted()
-        state = WorkerState(len(self._free_slots), self._free_rows, len(self._running))
-        if tasks := self._scheduler.admit(state):
+        if tasks := self._scheduler.admit(self._batch):
             self._admit(tasks)
         if self._running:
             self._step()
@@ -46,7 +46,11 @@ class Worker:
         late = self._scheduler.overdue(now)
         late += [task.request for task in self._running.values() if task.request.deadline <= now]
         for request in late:
-            request.fail(DeadlineError("the deadline passed before the translation was done."))
+            request.fail(
+                DeadlineError("the deadline passed before the translation was done.")
+                if request.deadline <= now
+                else OverloadedError("the wait passed the limit (--max-wait). Try again later.")
+            )
         if unwanted := [slot for slot, task in self._running.items() if task.request.over]:
             self._release(unwanted)
 
@@ -57,7 +61,6 @@ class Worker:
             slot = self._free_slots.pop()
             task.started = now
             self._running[slot] = task
-            self._free_rows -= task.rows
             self._search.add(slot, task.settings)
             if task.request.on_progress is not None:
                 self._streamed.add(slot)
@@ -102,7 +105,7 @@ class Worker:
             if hypotheses:
                 times = task.started - request.submitted, now - task.started
                 request.complete(
-                    task.index, Decoded(list(map(DecodedHypothesis._make, hypotheses)), *times)
+                    task, Decoded(list(map(DecodedHypothesis._make, hypotheses)), *times)
                 )
             else:
                 request.fail(EngineError("the model gave numbers that are not finite."))
@@ -125,7 +128,7 @@ class Worker:
     def _release(self, slots: list[int]) -> None:
         self.backend.release(slots)
         for slot in slots:
-            self._free_rows += self._running.pop(slot).rows
+            self._batch.count(self._running.pop(slot), -1)
             self._search.remove(slot)
             self._streamed.discard(slot)
         self._free_slots += slots

@@ -22,6 +22,7 @@ from rnnserve.v1 import translator_pb2 as pb
 ERROR_KEY = "rnnserve-error"
 
 _OPTION_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
+_ALIGNMENT_FIELDS = [field.name for field in dataclasses.fields(Alignment)]
 
 _Value = TypeVar("_Value", Alignment, Limits, ModelInfo)
 
@@ -52,13 +53,13 @@ def write_translation(translation: Translation, message: pb.Translation) -> None
         entry.finish_reason = pb.FINISH_REASON_END if ended else pb.FINISH_REASON_LENGTH
         entry.output_tokens = hypothesis.output_tokens
         for link in hypothesis.alignments:
-            entry.alignments.add(**dataclasses.asdict(link))
+            entry.alignments.add(**{name: getattr(link, name) for name in _ALIGNMENT_FIELDS})
         for attention in hypothesis.attention:
-            entry.attention.add(
-                source_tokens=attention.source_tokens,
-                target_tokens=attention.target_tokens,
-                rows=[pb.AttentionRow(weights=row) for row in attention.weights],
-            )
+            rows = entry.attention.add(
+                source_tokens=attention.source_tokens, target_tokens=attention.target_tokens
+            ).rows
+            for row in attention.weights:
+                rows.add(weights=row)
 
 
 def read_translation(message: pb.Translation) -> Translation:

@@ -32,10 +32,13 @@ class Health:
 
     def methods(self) -> dict[str, Handler]:
         codecs = (pb.HealthCheckRequest.FromString, _Reply.SerializeToString)
-        return {
+        methods = {
             "Check": grpc.unary_unary_rpc_method_handler(self._check, *codecs),
             "Watch": grpc.unary_stream_rpc_method_handler(self._watch, *codecs),
         }
+        if "List" in SERVICE.methods_by_name:  # only newer releases of gRPC describe it
+            methods["List"] = grpc.unary_unary_rpc_method_handler(self._list)
+        return methods
 
     def _announce(self) -> None:
         self._changed.set()
@@ -52,6 +55,11 @@ class Health:
         if reply.status == _Reply.SERVICE_UNKNOWN:
             await context.abort(grpc.StatusCode.NOT_FOUND, "no such service. Leave its name out.")
         return reply
+
+    async def _list(self, request: object, context: Context) -> bytes:
+        names = (*self._services, LIVENESS)
+        reply = pb.HealthListResponse(statuses={name: self._reply(name) for name in names})
+        return reply.SerializeToString()
 
     async def _watch(self, request: pb.HealthCheckRequest, context: Context) -> None:
         sent = None

@@ -156,12 +156,11 @@ class Inference:
             return protocol.ModelReadyResponse(ready=False)
         return protocol.ModelReadyResponse(ready=self._health.ready)
 
-    async def _server_metadata(
-        self, call: Call, request: protocol.ServerMetadataRequest
-    ) -> Message:
-        return protocol.ServerMetadataResponse(name="rnnserve", version=self._service.release)
+    async def _server_metadata(self, call: Call, request: protocol.ServerMetadataRequest) -> bytes:
+        reply = protocol.ServerMetadataResponse(name="rnnserve", version=self._service.release)
+        return reply.SerializeToString()
 
-    async def _model_metadata(self, call: Call, request: protocol.ModelMetadataRequest) -> Message:
+    async def _model_metadata(self, call: Call, request: protocol.ModelMetadataRequest) -> bytes:
         model = self._service.models.find(request.name, request.version)
         reply = protocol.ModelMetadataResponse(
             name=model.name, versions=[model.current.id], platform="rnnserve_bundle"
@@ -169,17 +168,17 @@ class Inference:
         reply.inputs.add(name=INPUT, datatype="BYTES", shape=[-1])
         for name, output in OUTPUTS.items():
             reply.outputs.add(name=name, datatype=output.datatype, shape=[-1])
-        return reply
+        return reply.SerializeToString()
 
-    async def _infer(self, call: Call, request: protocol.ModelInferRequest) -> Message:
+    async def _infer(self, call: Call, request: protocol.ModelInferRequest) -> bytes:
         model = self._service.models.find(request.model_name, request.model_version)
         texts = read_texts(request, model.current.translator.limits)
         options, names = read_options(request), read_output_names(request)
 
-        def render(translations: list[Translation]) -> Message:
+        def render(translations: list[Translation]) -> bytes:
             reply = write_outputs(request, names, options.n_best, translations)
             reply.model_name, reply.model_version = model.name, call.version_id
-            return reply
+            return reply.SerializeToString()
 
         return await self._service.translate(call, model.name, texts, options, render)
 

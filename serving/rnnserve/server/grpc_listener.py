@@ -102,13 +102,30 @@ def _options(settings: ServerSettings) -> list[tuple[str, int]]:
     return list(options.items())
 
 
+class _SymbolPool:
+    """protobuf's own pool finds no file by the name of a method, which reflection must."""
+
+    def __init__(self, pool: DescriptorPool) -> None:
+        self._pool = pool
+
+    def FindFileContainingSymbol(self, name: str) -> Any:
+        try:
+            return self._pool.FindFileContainingSymbol(name)
+        except KeyError:
+            return self._pool.FindMethodByName(name).containing_service.file
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pool, name)
+
+
 def reflection_methods(routes: Routes, services: Sequence[Any]) -> dict[str, Handler]:
     """`services` are descriptors, which may come from several pools."""
     described = [*services, reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]]
     pool = DescriptorPool()
     for service in described:
         pool.AddSerializedFile(service.file.serialized_pb)
-    stock: Any = reflection.aio.ReflectionServicer([s.full_name for s in described], pool)
+    symbols: Any = _SymbolPool(pool)
+    stock: Any = reflection.aio.ReflectionServicer([s.full_name for s in described], symbols)
 
     async def handle(requests: AsyncIterator[Any], context: Context) -> AsyncIterator[Any]:
         try:

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError, Message
 
 from rnnserve.api.errors import InputError, RnnserveError
 from rnnserve.api.options import Options
-from rnnserve.api.results import Translation
+from rnnserve.api.results import Score, Translation
 from rnnserve.rpc import wire
 from rnnserve.rpc.wire import ERROR_KEY
 from rnnserve.server.service import Call, Service
@@ -19,7 +19,7 @@ from rnnserve.v1 import translator_pb2 as pb
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Handler = Any  # grpc.RpcMethodHandler, which is generic only in its stubs
-Send = Callable[[Message], Awaitable[None]]
+Send = Callable[[bytes], Awaitable[None]]
 
 _Request = TypeVar("_Request", bound=Message)
 _NO_HEADERS: Mapping[str, str] = {}
@@ -36,13 +36,15 @@ class Routes:
         self._reads_headers = traced or service.keys.required
 
     def unary(
-        self, name: str, kind: type[_Request], work: Callable[[Call, _Request], Awaitable[Message]]
+        self, name: str, kind: type[_Request], work: Callable[[Call, _Request], Awaitable[bytes]]
     ) -> Handler:
+        """`work` serialises its own reply, so that it can do so off the event loop."""
+
         async def handle(raw: bytes, context: Context) -> bytes:
             try:
                 with self._call(name, context) as call:
                     self._authorise(call)
-                    return (await work(call, _parse(kind, raw))).SerializeToString()
+                    return await work(call, _parse(kind, raw))
             except RnnserveError as error:
                 refusal = refusal_for(error)
             del raw  # gRPC's abort leaves this frame in a cycle, until the next collection
@@ -57,9 +59,9 @@ class Routes:
         work: Callable[[Call, _Request, Send], Awaitable[None]],
     ) -> Handler:
         async def handle(raw: bytes, context: Context) -> None:
-            async def send(message: Message) -> None:
+            async def send(message: bytes) -> None:
                 try:
-                    await context.write(message.SerializeToString())
+                    await context.write(message)
                 except (grpc.aio.BaseError, asyncio.InvalidStateError):
                     raise asyncio.CancelledError from None  # the client has gone
 
@@ -122,14 +124,12 @@ def translator_methods(routes: Routes) -> dict[str, Handler]:
     }
 
 
-async def _translate(
-    service: Service, call: Call, request: pb.TranslateRequest
-) -> pb.TranslateResponse:
-    def render(translations: list[Translation]) -> pb.TranslateResponse:
+async def _translate(service: Service, call: Call, request: pb.TranslateRequest) -> bytes:
+    def render(translations: list[Translation]) -> bytes:
         reply = pb.TranslateResponse(model_version=call.version_id)
         for translation in translations:
             wire.write_translation(translation, reply.translations.add())
-        return reply
+        return reply.SerializeToString()
 
     options = _options(request.options)
     return await service.translate(call, request.model, request.texts, options, render)
@@ -138,23 +138,26 @@ async def _translate(
 async def _stream(
     service: Service, call: Call, request: pb.TranslateStreamRequest, send: Send
 ) -> None:
-    async def send_piece(piece: str, translation: Translation | None) -> None:
+    def render(piece: str, translation: Translation | None) -> bytes:
         reply = pb.TranslateStreamResponse(text=piece)
         if translation is not None:
             wire.write_translation(translation, reply.translation)
             reply.model_version = call.version_id
-        await send(reply)
+        return reply.SerializeToString()
 
-    await service.stream(call, request.model, request.text, _options(request.options), send_piece)
-
-
-async def _score(service: Service, call: Call, request: pb.ScoreRequest) -> pb.ScoreResponse:
-    scores = await service.score(call, request.model, request.sources, request.targets)
-    return pb.ScoreResponse(scores=map(wire.write_score, scores), model_version=call.version_id)
+    await service.stream(call, request.model, request.text, _options(request.options), render, send)
 
 
-async def _info(service: Service, call: Call, request: pb.InfoRequest) -> pb.InfoResponse:
-    return wire.write_info(service.info())
+async def _score(service: Service, call: Call, request: pb.ScoreRequest) -> bytes:
+    def render(scores: list[Score]) -> bytes:
+        written = map(wire.write_score, scores)
+        return pb.ScoreResponse(scores=written, model_version=call.version_id).SerializeToString()
+
+    return await service.score(call, request.model, request.sources, request.targets, render)
+
+
+async def _info(service: Service, call: Call, request: pb.InfoRequest) -> bytes:
+    return wire.write_info(service.info()).SerializeToString()
 
 
 def _options(message: pb.Options) -> Options:

@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from rnnserve.api.errors import InputError, RnnserveError
+from rnnserve.api.errors import InputError, OverloadedError, RnnserveError
 from rnnserve.server import opennmt_format
 from rnnserve.server.grpc_health import Health
 from rnnserve.server.metrics import Metrics
@@ -21,6 +21,8 @@ from rnnserve.server.statuses import AccessError, status_of
 _Work = Callable[[Call, web.Request], Awaitable[web.Response]]
 
 _BODY_SECONDS = 60
+_UNFINISHED_BYTES = 64 << 20  # of all the bodies that are still arriving
+_SMALL_BODY = 64 << 10  # is read even past that, as the connection buffers this much anyway
 _IDLE_SECONDS = 620  # longer than the usual load balancers wait, so that they close first
 _EXTRA_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -37,7 +39,8 @@ class HttpListener:
         self._settings = settings
         # JSON may spell a character of two bytes with six.
         self._max_body = 3 * settings.max_message_bytes // 2
-        app = web.Application(client_max_size=self._max_body)
+        self._free_bytes = max(_UNFINISHED_BYTES, 2 * self._max_body)
+        app = web.Application()
         app.add_routes(
             [
                 web.post("/translator/translate", self._guarded("HttpTranslate", self._translate)),
@@ -92,20 +95,38 @@ class HttpListener:
         return web.Response(body=body, content_type="application/json")
 
     async def _body(self, request: web.Request) -> bytes:
+        self._check_size(request.content_length or 0)
+        chunks: list[bytes] = []
+        size = 0
         try:
-            if (request.content_length or 0) <= self._max_body:
-                return await asyncio.wait_for(request.read(), _BODY_SECONDS)
-        except web.HTTPRequestEntityTooLarge:
-            pass
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for chunk in request.content.iter_any():
+                    chunks.append(chunk)
+                    size += len(chunk)
+                    self._free_bytes -= len(chunk)
+                    self._check_size(size)
+                    if self._free_bytes < 0 and size > _SMALL_BODY:
+                        raise OverloadedError(
+                            "too many large bodies are arriving. Try again later."
+                        )
+            return b"".join(chunks)
         except (TimeoutError, ConnectionError, web.RequestPayloadError):
             raise InputError("the body did not arrive whole. Send the request again.") from None
-        raise InputError(
-            f"the request is larger than the limit of {self._settings.limits.max_bytes:,} bytes "
-            "(max_bytes). Send less text at a time."
-        )
+        finally:
+            self._free_bytes += size
+            chunks.clear()  # an error's frames would keep them
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_body:
+            raise InputError(
+                f"the request is larger than the limit of {self._settings.limits.max_bytes:,} "
+                "bytes (max_bytes). Send less text at a time."
+            )
 
     async def _models(self, call: Call, request: web.Request) -> web.Response:
-        return _json(opennmt_format.write_models(self._service.info().models))
+        return _json(
+            opennmt_format.write_models(self._service.info().models, self._settings.http_options)
+        )
 
     async def _scrape(self, request: web.Request) -> web.Response:
         try:  # a scrape is no call, so it stays out of metrics, logs and traces

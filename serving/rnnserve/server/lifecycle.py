@@ -4,6 +4,8 @@ import asyncio
 import dataclasses
 import gc
 import logging
+import os
+import resource
 import signal
 import sys
 import time
@@ -14,11 +16,11 @@ from typing import Any, Protocol
 
 import uvloop
 
-from rnnserve.api.errors import EngineError, missing_extra
+from rnnserve.api.errors import EngineError, UnavailableError, missing_extra
 from rnnserve.server.access import ApiKeys, grpc_credentials, http_context
 from rnnserve.server.grpc_health import Health
 from rnnserve.server.grpc_listener import SERVICE_NAMES, start_grpc, start_health
-from rnnserve.server.logs import log, start_logging
+from rnnserve.server.logs import flush_log, log, start_logging
 from rnnserve.server.metrics import Metrics
 from rnnserve.server.models import Models
 from rnnserve.server.service import Call, Service, log_request
@@ -27,6 +29,7 @@ from rnnserve.server.settings import ServerSettings, listening_socket, resolve_h
 _POLL_SECONDS = 0.05
 _VITALS_SECONDS = 0.25
 _DEATH_NOTICE_SECONDS = 1.0
+_LEAST_FILES = 64  # with too few, gRPC and the event loop crash in place of raising an error
 
 
 class _Listener(Protocol):
@@ -38,6 +41,7 @@ def run(settings: ServerSettings) -> None:
     # Until the loop takes them over. A container's first process would ignore SIGTERM otherwise.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    _check_file_limit()
     start_logging(settings.log_level, settings.log_text)
     settings = dataclasses.replace(settings, host=resolve_host(settings.host))
     for flag, port in settings.fixed_ports.items():  # before the wait for the models
@@ -46,9 +50,24 @@ def run(settings: ServerSettings) -> None:
     gc.set_threshold(10_000)  # nor the calls in flight, which are nearly all the young objects
     sys.setswitchinterval(0.001)  # how long an engine waits while a large request is tokenised
     with ExitStack() as resources:
+        resources.callback(_finish_log)
         server = _Server(settings, resources)
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
             runner.run(server.serve())
+
+
+def _finish_log() -> None:
+    if not flush_log():  # a last line of error would wait for the reader too
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+
+
+def _check_file_limit() -> None:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if 0 <= limit < _LEAST_FILES:
+        raise UnavailableError(
+            f"the process may open only {limit} files, and the server needs {_LEAST_FILES} and "
+            "one for each connection. Raise the limit with 'ulimit -n'."
+        )
 
 
 class _Server:
@@ -73,7 +92,7 @@ class _Server:
         loop.add_signal_handler(signal.SIGTERM, self._stop.set)
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
         loop.add_signal_handler(signal.SIGHUP, self._reload.set)
-        service = Service(self._models, self._keys, self._observers)
+        service = Service(self._models, self._keys, self._observers, self._settings)
         chores = [asyncio.create_task(chore()) for chore in (self._refresh, self._check_engines)]
         grace = 0.0
         try:

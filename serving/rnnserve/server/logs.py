@@ -1,11 +1,19 @@
 """One JSON object a line, on standard error."""
 
+import contextlib
 import json
 import logging
+import os
+import select
+import threading
 import traceback
+from collections import deque
 from datetime import UTC, datetime
 
 _logger = logging.getLogger("rnnserve.server")
+
+_QUEUED_BYTES = 4 << 20
+_FLUSH_SECONDS = 1.0
 
 
 def log(event: str, level: int = logging.INFO, **fields: object) -> None:
@@ -17,13 +25,78 @@ def log_fault(event: str, error: BaseException, **fields: object) -> None:
 
 
 def start_logging(level: str, with_text: bool) -> None:
-    handler = logging.StreamHandler()
+    handler = _DroppingHandler()
     handler.setFormatter(JsonFormatter(with_text))
     # Libraries log only their warnings: what they say below that can quote a request.
     ours = logging.getLevelNamesMapping()[level.upper()]
     logging.basicConfig(level=max(ours, logging.WARNING), handlers=[handler], force=True)
     logging.getLogger("rnnserve").setLevel(ours)
     logging.captureWarnings(True)
+
+
+def flush_log() -> bool:
+    """Waits a moment for the lines to be written. False if the reader has stalled."""
+    return all(handler.wait() for handler in _handlers())
+
+
+def dropped_lines() -> int:
+    return sum(handler.dropped for handler in _handlers())
+
+
+def _handlers() -> list["_DroppingHandler"]:
+    return [each for each in logging.root.handlers if isinstance(each, _DroppingHandler)]
+
+
+class _DroppingHandler(logging.Handler):
+    """A thread of its own writes, so that a reader who stalls costs lines and never calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dropped = self._reported = self._size = 0
+        self._lines: deque[bytes] = deque()
+        self._changed = threading.Condition()
+        threading.Thread(target=self._write_lines, name="log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = f"{self.format(record)}\n".encode()
+        with self._changed:
+            if self._size > _QUEUED_BYTES:
+                self.dropped += 1
+            else:
+                self._lines.append(line)
+                self._size += len(line)
+                self._changed.notify_all()
+
+    def wait(self) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._size, _FLUSH_SECONDS)
+
+    def _write_lines(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._lines)
+                line = self._lines.popleft()
+            is_written = _write(line)
+            with self._changed:
+                self._size -= len(line)
+                self.dropped += not is_written
+                missed = self.dropped - self._reported if is_written and not self._lines else 0
+                self._reported += missed
+                self._changed.notify_all()
+            if missed:
+                log("log_lines_dropped", logging.ERROR, count=missed)
+
+
+def _write(line: bytes) -> bool:
+    """Not through `sys.stderr`, whose lock a stalled write would hold as Python exits."""
+    try:
+        while line:
+            select.select([], [2], [])
+            with contextlib.suppress(BlockingIOError):
+                line = line[os.write(2, line) :]
+    except OSError:
+        return False
+    return True
 
 
 class JsonFormatter(logging.Formatter):

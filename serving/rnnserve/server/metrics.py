@@ -7,6 +7,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from rnnserve.server.logs import dropped_lines
 from rnnserve.server.models import Models
 from rnnserve.server.service import Call
 
@@ -92,6 +93,9 @@ class _EngineState(Collector):
             for result, count in model.reloads.items():
                 reloads.add_metric([*name, result], count)
         yield from (calls, waiting, running, limit, about, steps, rows, reloads)
+        yield CounterMetricFamily(
+            "rnnserve_log_lines_dropped", "Log lines that were not read in time.", dropped_lines()
+        )
 
 
 def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:

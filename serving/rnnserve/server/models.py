@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import gc
 import logging
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,13 +28,14 @@ _RETIRE_POLL_SECONDS = 0.05
 
 
 class Admission:
-    """Turns away calls that would expire in the queue, or in a batch that has grown too slow.
+    """Turns away calls that would wait too long, or expire in the queue or in a slow batch.
 
     Under overload such calls get their slot just before their deadline, and lose it halfway. The
     engine would then be busy all the time and finish nothing.
     """
 
-    def __init__(self, slots: int, max_queue: int) -> None:
+    def __init__(self, slots: int, max_queue: int, max_wait: float) -> None:
+        self._max_wait = max_wait or math.inf
         self._slots = slots
         self._max_queue = max_queue
         self._sentence_seconds = 0.0  # how long a sentence has lately held its slot
@@ -51,9 +53,14 @@ class Admission:
             raise OverloadedError(
                 f"the queue is full ({self._max_queue:,} sentences). Try again later."
             )
+        # Calls take turns, so each of the others delays this one by at most its own size.
+        queued = min(calls * sentences, load.waiting) / self._slots
+        if queued > _LONG_SENTENCE and queued * self._sentence_seconds > self._max_wait:
+            raise OverloadedError(
+                f"the wait would be over {self._max_wait:g} s (--max-wait). Try again later."
+            )
         if seconds_left is None:
             return
-        # Calls take turns, so each of the others delays this one by at most its own size.
         batches = min(calls * sentences, load.waiting + load.running) / self._slots
         turns = _WAIT_MARGIN * max(batches - 1, 0) + _LONG_SENTENCE
         if batches > _ALWAYS_TAKEN and turns * self._sentence_seconds > seconds_left:
@@ -65,12 +72,13 @@ class Admission:
 class Version:
     """One loaded bundle. A call keeps the version that it started on."""
 
-    def __init__(self, translator: Translator) -> None:
+    def __init__(self, translator: Translator, max_wait: float) -> None:
         self.translator = translator
         self.engine = translator.engine
         self.id = translator.bundle.checksum[:12]
         limits = translator.limits
-        self.admission = Admission(limits.max_batch * self.engine.threads, limits.max_queue)
+        slots = limits.max_batch * self.engine.threads
+        self.admission = Admission(slots, limits.max_queue, max_wait)
         self.calls = 0
 
 
@@ -144,7 +152,8 @@ class Model:
                 backend=settings.backend,
                 threads=settings.threads,
                 limits=settings.limits,
-            )
+            ),
+            settings.max_wait,
         )
 
     def _load_if_new(self) -> Version | None:

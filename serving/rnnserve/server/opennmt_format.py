@@ -13,6 +13,9 @@ from rnnserve.api.results import Hypothesis, ModelInfo, Translation
 from rnnserve.api.text_files import decode
 
 _EXAMPLE = '[{"src": "Good morning."}]'
+_ESCAPE = re.compile(
+    r"\\(?:ud[89ab]..\\ud[c-f]..|u(d[89a-f]..)|.)", re.I
+)  # catches a lone surrogate
 _WORD = re.compile(r"\S+")
 _NOTHING = Hypothesis("", 0.0, 0.0, "end", 0)
 
@@ -26,23 +29,29 @@ class Item(msgspec.Struct, gc=False):
 def read_items(body: bytes) -> list[Item]:
     try:
         # Like OpenNMT-py's server, this takes UTF-16 and a byte order mark, as PowerShell sends.
-        return msgspec.json.decode(decode(body), type=list[Item])
+        return msgspec.json.decode(text := decode(body), type=list[Item])
     except UnicodeError:
         raise InputError("the body is not valid UTF-8. Send it in that encoding.") from None
     except (msgspec.DecodeError, RecursionError) as error:
+        if lone := next(filter(None, _ESCAPE.findall(text)), None):
+            raise InputError(
+                f"the body has the lone surrogate U+{lone.upper()}, which is half of a character. "
+                "Cut texts between characters."
+            ) from None
         raise InputError(f"the body must be a JSON list like {_EXAMPLE}: {error}.") from None
 
 
 def read_options(items: Sequence[Item], defaults: Options) -> Options:
-    return merge_options(defaults, (items[0].options if items else None) or {})
+    options = merge_options(defaults, (items[0].options if items else None) or {})
+    if options.attention:
+        raise InputError("OpenNMT-py's reply has no place for attention. Use gRPC or alignments.")
+    return options
 
 
 def model_name(items: Sequence[Item], names: Sequence[str]) -> str:
     """An `id` is a model's name. Numbers have fallbacks, so that old clients need no change."""
     wanted = items[0].id if items else None
-    if wanted is None:
-        return ""
-    name = str(wanted)
+    name = "0" if wanted is None else str(wanted)
     only_unnumbered = len(names) == 1 and not names[0].isdigit()
     if name not in names and name.isdigit() and (name == "0" or only_unnumbered):
         return ""
@@ -63,11 +72,11 @@ def write_translations(
     return msgspec.json.encode(ranks)
 
 
-def write_models(models: Sequence[ModelInfo]) -> list[dict[str, object]]:
+def write_models(models: Sequence[ModelInfo], options: Options) -> list[dict[str, object]]:
     return [
         {
             "model_id": int(model.name) if model.name.isdigit() else model.name,
-            "opt": {"beam_size": model.default_beam},
+            "opt": {"beam_size": options.beam or max(model.default_beam, options.n_best)},
             "models": [model.version],
             "loaded": True,
             "timeout": -1,

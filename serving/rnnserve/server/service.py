@@ -13,9 +13,11 @@ from typing import Any, TypeVar
 from rnnserve.api.errors import EngineError, OverloadedError, RnnserveError, UnavailableError
 from rnnserve.api.options import Options
 from rnnserve.api.results import Score, ServerInfo, Translation
+from rnnserve.engine.cost import Allowance, Budget
 from rnnserve.server.access import ApiKeys
 from rnnserve.server.logs import log, log_fault
 from rnnserve.server.models import Models, Version
+from rnnserve.server.settings import ServerSettings
 from rnnserve.server.statuses import status_of
 from rnnserve.translate.jobs import Job
 
@@ -28,6 +30,7 @@ _Job = TypeVar("_Job", bound=Job[Any])
 # Up to this much text, tokenising on the event loop costs less than the trip to a thread.
 _SMALL_TEXTS, _SMALL_CHARACTERS = 32, 2000
 _CHARACTERS_IN_A_SENTENCE = 100
+_SMALL_REPLY_BYTES = 128 << 10  # a millisecond or two of work
 
 
 class Call:
@@ -45,6 +48,7 @@ class Call:
         method: str,
         headers: Mapping[str, str],
         timeout: float | None,
+        allowance: Allowance,
         on_end: Callable[["Call", BaseException | None], None],
     ) -> None:
         self.method = method
@@ -52,7 +56,17 @@ class Call:
         self.timeout = timeout
         self.started = time.monotonic()
         self.deadline = None if timeout is None else self.started + timeout
+        self.allowance = allowance
         self._on_end = on_end
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        """The arguments that bound a job."""
+        return {"deadline": self.deadline, "allowance": self.allowance}
+
+    @property
+    def has_large_reply(self) -> bool:
+        return self.allowance.reply_bytes > _SMALL_REPLY_BYTES
 
     @property
     def version_id(self) -> str:
@@ -81,6 +95,7 @@ class Call:
         finally:
             # Errors end up in cycles, which would keep the request until the next collection.
             self.texts = self.translations = ()
+            self.allowance.release()
             if error is not None:
                 error.__traceback__ = None
 
@@ -108,20 +123,26 @@ class Handoff:
 
 class Service:
     def __init__(
-        self, models: Models, keys: ApiKeys, observers: Sequence[Callable[[Call], None]]
+        self,
+        models: Models,
+        keys: ApiKeys,
+        observers: Sequence[Callable[[Call], None]],
+        settings: ServerSettings,
     ) -> None:
         self.models = models
         self.keys = keys
         self.release = package_version("rnnserve")
         self.calls: set[Call] = set()
         self._observers = observers
+        self._budget = Budget(settings.max_memory)
+        self._max_wait = settings.max_wait
         self._handoff = Handoff()
         self._workers = ThreadPoolExecutor(4, thread_name_prefix="text")
         self._tokenising = 0  # about how many sentences are with the workers
 
     def call(self, method: str, headers: Mapping[str, str], timeout: float | None) -> Call:
         """Enter the result, and check `keys` before looking at its request."""
-        call = Call(method, headers, timeout, self._end)
+        call = Call(method, headers, timeout, Allowance(self._budget, self._max_wait), self._end)
         self.calls.add(call)
         return call
 
@@ -139,7 +160,7 @@ class Service:
         """`render` makes the transport's reply, off the event loop if that is much work."""
         version = self._admit(call, model, len(texts))
         bulk = _bulk(texts, options.prefix)
-        submit = partial(version.translator.submit, texts, options, deadline=call.deadline)
+        submit = partial(version.translator.submit, texts, options, **call.terms)
         job = await self._submit_aside(version, bulk, submit) if bulk else submit()
         call.texts = texts
         await self._wait(job)
@@ -148,8 +169,7 @@ class Service:
             call.translations = translations = job.result()
             return render(translations)
 
-        large = bulk or options.attention
-        reply = await self._aside(finish) if large else finish()
+        reply = await self._aside(finish) if bulk or call.has_large_reply else finish()
         if call.translations and not options.document:
             version.admission.observe(call.translations[0].compute_seconds)
         return reply
@@ -160,7 +180,8 @@ class Service:
         model: str,
         text: str,
         options: Options,
-        send: Callable[[str, Translation | None], Awaitable[None]],
+        render: Callable[[str, Translation | None], _T],
+        send: Callable[[_T], Awaitable[None]],
     ) -> None:
         """The engine never waits for `send`. A slow reader only gets longer pieces."""
         version = self._admit(call, model, 1)
@@ -168,31 +189,38 @@ class Service:
         notify = partial(self._handoff.post, news.set)
         bulk = _bulk([text], options.prefix)
         translator = version.translator
-        submit = partial(translator.submit_stream, text, options, notify, deadline=call.deadline)
+        submit = partial(translator.submit_stream, text, options, notify, **call.terms)
         job = await self._submit_aside(version, bulk, submit) if bulk else submit()
         call.texts = [text]
         try:
             while await news.wait() and not job.future.done():
                 news.clear()
-                if piece := job.read():
-                    await send(piece, None)
+                if piece := await self._aside(job.read) if call.has_large_reply else job.read():
+                    await send(render(piece, None))
         finally:
             job.future.cancel()
-        piece = await self._aside(job.read) if bulk else job.read()
-        translation = await self._aside(job.result) if bulk else job.result()
-        call.translations = [translation]
-        await send(piece, translation)
+
+        def finish() -> _T:
+            call.translations = [translation := job.result()]
+            return render(job.read(), translation)
+
+        await send(await self._aside(finish) if bulk or call.has_large_reply else finish())
 
     async def score(
-        self, call: Call, model: str, sources: Sequence[str], targets: Sequence[str]
-    ) -> list[Score]:
+        self,
+        call: Call,
+        model: str,
+        sources: Sequence[str],
+        targets: Sequence[str],
+        render: Callable[[list[Score]], _T],
+    ) -> _T:
         version = self._admit(call, model, len(sources))
         bulk = _bulk(sources) or _bulk(targets)
-        submit = partial(version.translator.submit_score, sources, targets, deadline=call.deadline)
+        submit = partial(version.translator.submit_score, sources, targets, **call.terms)
         job = await self._submit_aside(version, bulk, submit) if bulk else submit()
         call.texts = sources
         await self._wait(job)
-        return job.result()
+        return await self._aside(lambda: render(job.result())) if bulk else render(job.result())
 
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)

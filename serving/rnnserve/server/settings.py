@@ -21,6 +21,8 @@ class ServerSettings:
     backend: str
     threads: int | None
     limits: Limits
+    max_memory: int
+    max_wait: float
     reload_interval: float
 
     host: str

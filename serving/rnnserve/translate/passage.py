@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rnnserve.api.errors import InputError
 from rnnserve.api.limits import Limits, too_many_sentences
 from rnnserve.api.options import Options
@@ -70,29 +72,36 @@ class Segment:
             _skipped(decoded, pieces),
         )
         target = (*spelled[:skipped], *pieces, *spelled[skipped + len(pieces) :])
-        return AttentionMap(source, target, tuple(map(tuple, decoded.attention.tolist())))
+        # A row at a time, so that other threads get their turns.
+        return AttentionMap(source, target, tuple(tuple(r.tolist()) for r in decoded.attention))
 
     def alignments(
         self, decoded: DecodedHypothesis, pieces: list[str], text: str, at: int
     ) -> list[Alignment]:
         """`text` is what `pieces` print, and stands at offset `at` of the whole translation."""
         assert decoded.attention is not None
-        sources = group_words(self._spans, self._text)
+        sources = self._words
         if not sources:
             return []
         weights = decoded.attention[
             _skipped(decoded, pieces) :, len(self._source.tokenizer.prefix) :
         ]
+        columns = np.array([column for _, word in sources for column in word])
+        starts = np.cumsum([0, *(len(word) for _, word in sources[:-1])])
         found = []
         for (start, end), rows in group_words(piece_spans(self._target, pieces, text), text):
-            mean = weights[rows].mean(axis=0).tolist()
-            shares = [sum(mean[column] for column in columns) for _, columns in sources]
-            weight = max(shares)
-            first, last = sources[shares.index(weight)][0]
+            mean = weights[rows].mean(axis=0)
+            shares = np.add.reduceat(mean[columns], starts, dtype=np.float64)
+            best = int(shares.argmax())
+            (first, last), weight = sources[best][0], float(shares[best])
             found.append(
                 Alignment(self.start + first, self.start + last, at + start, at + end, weight)
             )
         return found
+
+    @cached_property
+    def _words(self) -> list[tuple[Span, list[int]]]:
+        return group_words(self._spans, self._text)
 
     @cached_property
     def _spans(self) -> list[Span | None]:

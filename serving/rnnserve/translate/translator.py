@@ -8,13 +8,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from rnnserve.api.errors import InputError
+from rnnserve.api.errors import BundleError, InputError
 from rnnserve.api.limits import Limits, too_many_sentences
 from rnnserve.api.options import Options, merge_options
 from rnnserve.api.results import Score, Translation
 from rnnserve.bundle.demo import demo_bundle
 from rnnserve.bundle.manifest import Decoding
 from rnnserve.bundle.reader import open_bundle
+from rnnserve.engine.cost import Allowance
 from rnnserve.engine.engine import Engine
 from rnnserve.engine.search import Decoded, Progress, Sentence, search_settings
 from rnnserve.tokenizers.codec import load_codec
@@ -50,6 +51,20 @@ class Translator:
             self.bundle, backend=backend, threads=threads, limits=limits or Limits()
         )
         self.limits: Limits = self.engine.limits
+        self._arguments = {"backend": backend, "threads": threads, "limits": limits}
+        self._path = None if bundle is None else Path(bundle).absolute()
+
+    def __getstate__(self) -> tuple[Path | None, dict[str, Any], str]:
+        return self._path, self._arguments, self.bundle.checksum
+
+    def __setstate__(self, state: tuple[Path | None, dict[str, Any], str]) -> None:
+        path, arguments, checksum = state
+        Translator.__init__(self, path, **arguments)
+        if self.bundle.checksum != checksum:
+            self.close()
+            raise BundleError(
+                f"{path or 'the demo'} has changed since this translator was opened. Open a new one."
+            )
 
     def translate(
         self, texts: Iterable[str], options: Options | None = None, **fields: Any
@@ -90,6 +105,7 @@ class Translator:
 
     # The forms below return once the work is queued. A deadline is a time of `time.monotonic`.
     # If the queue is full they raise OverloadedError, or with `wait` block until there is room.
+    # Only a server gives an allowance.
 
     def submit(
         self,
@@ -98,6 +114,7 @@ class Translator:
         *,
         deadline: float | None = None,
         wait: bool = False,
+        allowance: Allowance | None = None,
     ) -> Job[list[Translation]]:
         passages, sentences = self._prepare(take_texts(texts, self.limits), options)
 
@@ -105,7 +122,8 @@ class Translator:
             rest = iter(decoded)
             return [p.translation(list(islice(rest, len(p.segments)))) for p in passages]
 
-        return Job(self.engine.submit(sentences, deadline=deadline, wait=wait), finish)
+        future = self.engine.submit(sentences, deadline=deadline, wait=wait, allowance=allowance)
+        return Job(future, finish)
 
     def submit_stream(
         self,
@@ -115,6 +133,7 @@ class Translator:
         *,
         deadline: float | None = None,
         wait: bool = False,
+        allowance: Allowance | None = None,
     ) -> StreamJob:
         """`notify` is called, on the engine's thread, when the job may have more to read."""
         (passage,), sentences = self._prepare([text], options)
@@ -125,7 +144,7 @@ class Translator:
             notify()
 
         future = self.engine.submit(
-            sentences, deadline=deadline, on_progress=on_progress, wait=wait
+            sentences, deadline=deadline, on_progress=on_progress, wait=wait, allowance=allowance
         )
         future.add_done_callback(lambda _: notify())
         return StreamJob(future, news, passage, self._codecs.target)
@@ -137,6 +156,7 @@ class Translator:
         *,
         deadline: float | None = None,
         wait: bool = False,
+        allowance: Allowance | None = None,
     ) -> Job[list[Score]]:
         sources, targets = take_texts(sources, self.limits), take_texts(targets, self.limits)
         if len(sources) != len(targets):
@@ -160,7 +180,8 @@ class Translator:
             return scores
 
         sentences = [sentence for sentence, _ in pairs if sentence]
-        return Job(self.engine.submit(sentences, deadline=deadline, wait=wait), finish)
+        future = self.engine.submit(sentences, deadline=deadline, wait=wait, allowance=allowance)
+        return Job(future, finish)
 
     def _prepare(self, texts: list[str], options: Options) -> tuple[list[Passage], list[Sentence]]:
         codecs, limits = self._codecs, self.limits

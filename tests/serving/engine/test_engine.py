@@ -13,7 +13,7 @@ from rnnserve.api.options import Options
 from rnnserve.bundle.reader import open_bundle
 from rnnserve.bundle.writer import seal
 from rnnserve.engine.engine import Engine
-from rnnserve.engine.search import Sentence
+from rnnserve.engine.search import Sentence, search_settings
 from rnnserve_models.reference import Reference
 from tests.support import bundle_of, tiny_spec
 
@@ -180,3 +180,16 @@ def test_a_bundle_that_fails_its_probes_is_refused(tmp_path):
     other = bundle_of(tiny_spec(seed=1), tmp_path / "other")
     with pytest.raises(EngineError, match="differs from the probes"):
         Engine(seal(bundle.path, replace(bundle.manifest, probes=other.manifest.probes)))
+
+
+@pytest.mark.parametrize("n_best", [1, 3])
+def test_attention_is_the_same_when_a_large_search_decodes_its_best_again(engine, n_best):
+    source = random.Random(0).choices(range(3, 31), k=600)
+    options = Options(beam=32, n_best=n_best, min_length=120, max_length=130, attention=True)
+    assert search_settings(Sentence(source, options), engine._decoding, engine.limits).replays
+    found, _ = engine.submit([Sentence(source, options), ENDLESS]).result()
+    assert len(found.hypotheses) == n_best
+    for hypothesis in found.hypotheses:
+        alone = Options(beam=1, max_length=len(hypothesis.tokens), attention=True)
+        (forced,) = engine.submit([Sentence(source, alone, hypothesis.tokens)]).result()
+        np.testing.assert_allclose(hypothesis.attention, forced.hypotheses[0].attention, atol=1e-6)

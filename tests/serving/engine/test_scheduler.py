@@ -7,15 +7,30 @@ from hypothesis import strategies as st
 
 from rnnserve.api.errors import OverloadedError, UnavailableError
 from rnnserve.api.options import Options
-from rnnserve.engine.scheduler import ENCODER_BUDGET, Request, Scheduler, WorkerState
+from rnnserve.bundle.manifest import Capacity
+from rnnserve.engine.cost import Allowance, Budget
+from rnnserve.engine.request import Request
+from rnnserve.engine.scheduler import ENCODER_BUDGET, Batch, Scheduler
 from rnnserve.engine.search import Sentence
 
 
-def request_of(count, rows=1, length=3, deadline=None):
-    request = Request(deadline)
+def request_of(count, rows=1, length=3, deadline=None, steps=0, allowance=None):
+    request = Request(deadline, allowance=allowance)
+    search = SimpleNamespace(rows=rows, min_length=steps, max_length=max(steps, 100))
     for _ in range(count):
-        request.add(Sentence([0] * length, Options()), SimpleNamespace(rows=rows))
+        request.add(Sentence([0] * length, Options()), search)
     return request
+
+
+def batch_of(slots=64, rows=320):
+    return Batch(Capacity(slots=slots, rows=rows))
+
+
+def fill(scheduler, batch):
+    tasks = []
+    for _ in range(100):
+        tasks += scheduler.admit(batch)
+    return tasks
 
 
 ACTIONS = st.one_of(
@@ -27,15 +42,14 @@ ACTIONS = st.one_of(
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.lists(ACTIONS, max_size=40))
 def test_limits_hold_and_every_sentence_starts_once_in_order(actions):
-    scheduler = Scheduler(max_queue=20)
+    scheduler, batch = Scheduler(max_queue=20), batch_of(4, 12)
     sizes, started, withdrawn, running = {}, {}, set(), []
 
     def admit():
         if not (running or scheduler.waiting):
             return
-        room = WorkerState(4 - len(running), 12 - sum(task.rows for task in running), len(running))
-        tasks = scheduler.admit(room)
-        assert len(tasks) <= room.free_slots and sum(task.rows for task in tasks) <= room.free_rows
+        tasks = scheduler.admit(batch)
+        assert len(running + tasks) <= 4 and sum(task.rows for task in running + tasks) <= 12
         assert len(tasks) == 1 or sum(len(t.sentence.source) for t in tasks) <= ENCODER_BUDGET
         assert tasks or running
         for task in tasks:
@@ -44,7 +58,7 @@ def test_limits_hold_and_every_sentence_starts_once_in_order(actions):
         running.extend(tasks)
 
     def finish(index):
-        running.pop(index % len(running))
+        batch.count(running.pop(index % len(running)), -1)
         scheduler.release(1)
 
     for action, number, *shape in actions:
@@ -72,13 +86,13 @@ def test_a_large_request_does_not_starve_a_small_one():
     scheduler, large, small = Scheduler(1000), request_of(500), request_of(1)
     scheduler.add(large)
     scheduler.add(small)
-    assert small in [task.request for task in scheduler.admit(WorkerState(2, 99, 0))]
+    assert small in [task.request for task in scheduler.admit(batch_of(2, 99))]
 
 
 def test_workers_share_a_request():
     scheduler = Scheduler(1000, workers=2)
     scheduler.add(request_of(10))
-    assert [len(scheduler.admit(WorkerState(64, 320, 0))) for _ in range(2)] == [5, 5]
+    assert [len(scheduler.admit(batch_of())) for _ in range(2)] == [5, 5]
 
 
 def test_only_requests_past_their_deadline_are_overdue():
@@ -93,8 +107,50 @@ def test_a_waiting_caller_gets_in_when_there_is_room_and_none_after_closing():
     scheduler.add(request_of(2))
     caller = threading.Thread(target=scheduler.add, args=[request_of(2), True])
     caller.start()
-    scheduler.admit(WorkerState(2, 2, 0))
+    scheduler.admit(batch_of(2, 2))
     caller.join()
     assert len(scheduler.close()) == 1
     with pytest.raises(UnavailableError):
         scheduler.add(request_of(1), wait=True)
+
+
+@pytest.mark.parametrize("requests", [1, 40])
+@pytest.mark.parametrize(
+    "shape", [{"rows": 32, "steps": 4096}, {"rows": 5, "length": 1024}, {"rows": 5, "length": 20}]
+)
+def test_a_small_call_starts_at_once_beside_large_ones_that_never_end(shape, requests):
+    scheduler, batch = Scheduler(10_000), batch_of()
+    for _ in range(requests):
+        scheduler.add(request_of(100, **shape))
+    assert fill(scheduler, batch)
+    scheduler.add(small := request_of(1, rows=32))
+    assert [task.request for task in scheduler.admit(batch)] == [small]
+
+
+def test_costly_sentences_of_a_request_run_one_at_a_time_and_ordinary_ones_together():
+    scheduler, batch = Scheduler(1000), batch_of()
+    scheduler.add(costly := request_of(10, rows=32, steps=4096))
+    scheduler.add(ordinary := request_of(100, rows=5, length=25))
+    started = [task.request for task in fill(scheduler, batch)]
+    assert started.count(costly) == 1 and started.count(ordinary) == (280 - 32) // 5
+
+
+def test_a_stream_of_small_calls_does_not_starve_a_large_one():
+    scheduler, batch = Scheduler(1000), batch_of(4, 20)
+    for request in (*(request_of(1, rows=5) for _ in range(4)), large := request_of(99, rows=10)):
+        scheduler.add(request)
+    running = scheduler.admit(batch)
+    for _ in range(2):
+        scheduler.add(request_of(1, rows=5))
+        batch.count(running.pop(0), -1)
+        running += scheduler.admit(batch)
+    assert running[-1].request is large
+
+
+def test_the_wait_limit_ends_once_a_sentence_has_started():
+    scheduler = Scheduler(10)
+    first, second = (request_of(2, allowance=Allowance(Budget(1), 5)) for _ in range(2))
+    scheduler.add(first)
+    scheduler.add(second)
+    scheduler.admit(batch_of(1))
+    assert scheduler.overdue(second.start_by + 1) == [second]

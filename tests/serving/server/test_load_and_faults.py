@@ -220,7 +220,7 @@ def test_a_failed_step_fails_only_the_calls_in_it(tiny, tmp_path, local):
 def test_a_call_that_would_expire_in_the_queue_is_refused(
     load, calls, sentences, seconds_left, admitted
 ):
-    admission = Admission(slots=10, max_queue=1000)
+    admission = Admission(slots=10, max_queue=1000, max_wait=0)
     for _ in range(500):
         admission.observe(0.1)
     try:
@@ -232,9 +232,20 @@ def test_a_call_that_would_expire_in_the_queue_is_refused(
 
 
 def test_calls_that_expire_raise_the_estimate_and_never_lower_it():
-    admission, busy = Admission(slots=10, max_queue=1000), Load(0, 8, 0, 0)
+    admission, busy = Admission(slots=10, max_queue=1000, max_wait=0), Load(0, 8, 0, 0)
     admission.check(busy, 8, 1, 1.0)
     for seconds in [1.0] * 50 + [0.001] * 500:
         admission.observe_expiry(seconds)
     with pytest.raises(OverloadedError):
         admission.check(busy, 8, 1, 1.0)
+
+
+def test_a_call_without_a_deadline_is_refused_once_its_wait_would_pass_the_limit():
+    admission = Admission(slots=10, max_queue=1000, max_wait=5)
+    for _ in range(300):
+        admission.observe(1.0)
+    admission.check(Load(45, 10, 0, 0), 55, 1, None)
+    admission.check(Load(900, 10, 0, 0), 1, 1, None)  # it takes turns with the one large call
+    admission.check(Load(0, 0, 0, 0), 0, 1000, None)
+    with pytest.raises(OverloadedError, match="--max-wait"):
+        admission.check(Load(55, 10, 0, 0), 65, 1, None)
