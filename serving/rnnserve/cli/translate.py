@@ -1,6 +1,10 @@
 """`rnnserve translate`: one line out for each line in."""
 
 import dataclasses
+import os
+import signal
+import threading
+import time
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -78,6 +82,7 @@ def translate(
     With neither BUNDLE nor --server it uses the English to French demo. A line that cannot be
     translated is reported by number and left empty, and the exit status is then not 0.
     """
+    _never_miss_ctrl_c()
     as_json = _wants_json(form, options, timings, stream)
     if targets is not None:
         _check_scoring(source, targets, options != Options() or timings or stream or bool(plot))
@@ -117,6 +122,23 @@ def translate(
         raise click.exceptions.Exit(1)
     if plot is not None and report.first_map is None:
         raise InputError(f"the input has no sentence to draw, so {plot} was not written.")
+
+
+def _never_miss_ctrl_c() -> None:
+    """Python acts on a signal only in its main thread, which may just have begun a long wait."""
+    if threading.current_thread() is not threading.main_thread():
+        return
+    heard, told = os.pipe()
+    os.set_blocking(told, False)
+    signal.set_wakeup_fd(told)
+
+    def watch() -> None:
+        while os.read(heard, 1)[0] != signal.SIGINT:
+            pass
+        time.sleep(1)  # for the usual way out
+        os._exit(128 + signal.SIGINT)
+
+    threading.Thread(target=watch, name="rnnserve-interrupt", daemon=True).start()
 
 
 def _wants_json(form: str | None, options: Options, timings: bool, stream: bool) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 
 import grpc
+from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2 as pb
 
 from rnnserve.server.grpc_routes import Context, Handler
@@ -58,8 +59,8 @@ class Health:
 
     async def _list(self, request: object, context: Context) -> bytes:
         names = (*self._services, LIVENESS)
-        reply = pb.HealthListResponse(statuses={name: self._reply(name) for name in names})
-        return reply.SerializeToString()
+        kind = GetMessageClass(SERVICE.methods_by_name["List"].output_type)
+        return kind(statuses={name: self._reply(name) for name in names}).SerializeToString()
 
     async def _watch(self, request: pb.HealthCheckRequest, context: Context) -> None:
         sent = None

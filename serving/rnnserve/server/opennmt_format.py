@@ -13,9 +13,8 @@ from rnnserve.api.results import Hypothesis, ModelInfo, Translation
 from rnnserve.api.text_files import decode
 
 _EXAMPLE = '[{"src": "Good morning."}]'
-_ESCAPE = re.compile(
-    r"\\(?:ud[89ab]..\\ud[c-f]..|u(d[89a-f]..)|.)", re.I
-)  # catches a lone surrogate
+# Any escape of JSON. Only a lone surrogate fills the group.
+_ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|u(d[89a-f]..)|.)", re.I)
 _WORD = re.compile(r"\S+")
 _NOTHING = Hypothesis("", 0.0, 0.0, "end", 0)
 

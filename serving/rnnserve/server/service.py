@@ -199,6 +199,7 @@ class Service:
                     await send(render(piece, None))
         finally:
             job.future.cancel()
+        job.future.result()
 
         def finish() -> _T:
             call.translations = [translation := job.result()]
@@ -259,6 +260,7 @@ class Service:
         except asyncio.CancelledError:
             job.future.cancel()
             raise
+        job.future.result()  # a failure needs no thread, and a stopping server has none
 
     def _end(self, call: Call, error: BaseException | None) -> None:
         self.calls.discard(call)

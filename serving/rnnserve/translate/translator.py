@@ -63,7 +63,7 @@ class Translator:
         if self.bundle.checksum != checksum:
             self.close()
             raise BundleError(
-                f"{path or 'the demo'} has changed since this translator was opened. Open a new one."
+                f"{path or 'the demo'} has changed since it was opened. Open a new translator."
             )
 
     def translate(

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import termios
+import time
 import unicodedata
 from xml.etree import ElementTree
 
@@ -205,3 +206,50 @@ def test_labels_stay_text_in_a_plot(tmp_path):
 def test_wrong_use_is_refused_before_any_work(arguments, cause):
     with pytest.raises((InputError, click.UsageError), match=cause):
         translate.main(arguments.split(), standalone_mode=False)
+
+
+def test_ctrl_c_ends_the_run_even_if_another_thread_gets_the_signal(tiny):
+    script = """if True:
+        import signal, sys, threading, time
+        from rnnserve.cli.main import main
+
+        def interrupt():
+            while "rnnserve-reader" not in [each.name for each in threading.enumerate()]:
+                time.sleep(0.01)
+            time.sleep(0.2)
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+        threading.Thread(target=interrupt, daemon=True).start()
+        main()
+    """
+    with subprocess.Popen([sys.executable, "-c", script, "translate", tiny], **PIPES) as process:
+        assert (process.wait(60), process.stderr.read()) == (130, b"")
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("place", ["ulimit -f 1; exec > out", "exec > /dev/full"])
+def test_output_that_does_not_fit_is_one_error_line(tiny, tmp_path, place, unbuffered):
+    done = subprocess.run(
+        ["sh", "-c", f'{place}; exec "$@"', "sh", *COMMAND, tiny, "--attention"],
+        input=b"w3 w4\n" * 50,
+        stderr=subprocess.PIPE,
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+    )
+    assert done.returncode == 1
+    (line,) = done.stderr.decode().splitlines()
+    assert line.startswith("error: cannot write standard output")
+
+
+def test_no_line_is_lost_when_a_blocked_write_is_stopped_and_continued(demo, tmp_path):
+    (tmp_path / "source").write_text(f"{LINES[2]}\n" * 200, encoding="utf-8")
+    command = [*COMMAND, demo, "--attention", "-i", tmp_path / "source"]
+    with subprocess.Popen(command, env=os.environ | {"PYTHONUNBUFFERED": "1"}, **PIPES) as process:
+        output = b""
+        while block := process.stdout.read(20_000):
+            output += block
+            for cause in (signal.SIGSTOP, signal.SIGCONT):
+                time.sleep(0.01)
+                process.send_signal(cause)
+        assert process.wait(60) == 0
+    assert len([json.loads(line) for line in output.splitlines()]) == 200

@@ -36,7 +36,8 @@ def test_the_id_picks_the_model(server, other_local):
 @pytest.mark.parametrize(
     ("wanted", "names", "name"),
     [
-        (None, ["a", "0"], ""),
+        (None, ["a", "0"], "0"),
+        (None, ["100", "a"], ""),
         (0, ["a", "0"], "0"),
         (0, ["a", "b"], ""),
         (100, ["a"], ""),
@@ -88,7 +89,10 @@ def test_a_body_may_be_saved_in_any_unicode_form(server, local, encoding):
         (b'[{"text": "w3"}]', 400, "src"),
         (b'[{"src": 3}]', 400, "src"),
         (b'[{"src": "caf\xe9"}]', 400, "UTF-8"),
-        (b'[{"src": "\\ud800"}]', 400, "JSON list"),
+        (b'[{"src": "\\ud800"}]', 400, "lone surrogate U+D800"),
+        (b'[{"src": "\\ud83d\\ude00 \\\\ud800 \\udc01"}]', 400, "lone surrogate U+DC01"),
+        (b'[{"src": "w3", "options": {"alignments": 1.0}}]', 400, "alignments"),
+        (b'[{"src": "w3", "options": {"attention": true}}]', 400, "attention"),
         (b'[{"src": "w3", "x": ' + b"[" * 100_000, 400, "JSON list"),
         (b'[{"src": "w3", "options": {"beam": 0}}]', 400, "beam"),
         (b'[{"src": "w3", "options": {"document": "no"}}]', 400, "document"),
@@ -96,7 +100,7 @@ def test_a_body_may_be_saved_in_any_unicode_form(server, local, encoding):
         (b"[" + b'{"src": ""},' * 2000 + b'{"src": ""}]', 400, "max_sentences"),
         (b'[{"src": "' + b"w" * 7_000_000 + b'"}]', 400, "max_bytes"),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_a_wrong_request_is_told_its_fault(server, body, status, cause):
     code, reply = http(server, ROUTE, body)
@@ -108,3 +112,8 @@ def test_models_and_health(server):
     assert [model["model_id"] for model in http(server, "/translator/models")[1]] == ["first", 100]
     for route in ("/translator/health", "/readyz", "/livez"):
         assert http(server, route) == (200, {"status": "ok"})
+
+
+def test_models_states_the_beam_that_the_route_uses(tiny):
+    with running_server(tiny, "--http-options", '{"beam": 2}') as server:
+        assert http(server, "/translator/models")[1][0]["opt"] == {"beam_size": 2}

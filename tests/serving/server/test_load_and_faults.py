@@ -168,7 +168,7 @@ def test_slots_and_memory_come_back_after_5000_cancelled_or_expired_calls(server
         level = memory_after(8)
         assert memory_after(40) - level < 12 << 20
     assert server.metric("rnnserve_requests_total", code="CANCELLED") > 3000
-    assert [event for event in server.events() if event["level"] != "info"] == []
+    assert all(event["level"] == "info" for event in server.events()), server.log
 
 
 def test_refused_requests_are_not_kept_in_memory(server, client):

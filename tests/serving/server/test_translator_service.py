@@ -5,11 +5,13 @@ import dataclasses
 import json
 import random
 import shutil
+import socket
 import subprocess
 
 import grpc
 import pytest
 from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
@@ -227,6 +229,28 @@ def test_reflection_describes_every_service(server):
         "inference.GRPCInferenceService.ModelInfer",
         "grpc.health.v1.Health.Check",
     }
+    for method in methods:
+        with grpc.insecure_channel(server.address) as channel:
+            found = ProtoReflectionDescriptorDatabase(channel).FindFileContainingSymbol(method)
+        assert method.startswith(found.package)
+
+
+def test_health_lists_its_services(server):
+    with grpc.insecure_channel(server.address) as channel:
+        reply = health_pb2_grpc.HealthStub(channel).List(health_pb2.HealthListRequest())
+    assert {"", "liveness", "rnnserve.v1.Translator"} <= set(reply.statuses)
+    assert all(each.status == each.SERVING for each in reply.statuses.values())
+
+
+@pytest.mark.parametrize("scheme", ["", "ipv4:", "dns:", "dns:///"])
+def test_a_proxy_in_the_environment_is_not_asked_for_loopback(server, scheme, monkeypatch):
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{dead.getsockname()[1]}")
+        for name in ("no_proxy", "no_grpc_proxy", "https_proxy", "grpc_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        with Client(scheme + server.address, retries=0) as client:
+            assert client.info().models
 
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
