@@ -9,14 +9,14 @@ from tests.serving.live_server import running_server
 OVERLOAD = 3
 
 
-def measure(server, texts, args):
+def measure(server, texts, args, timeout):
     def peak_rate():
         return rig.peak_rate(
             rig.grpc_target(server.address, args.beam), texts, min(8, args.seconds)
         )
 
     before = peak_rate()
-    target = rig.grpc_target(server.address, args.beam, args.timeout)
+    target = rig.grpc_target(server.address, args.beam, timeout)
     with rig.memory_of(server) as memory:
         run = rig.load(target, texts, Step(Rate(round(OVERLOAD * before)), args.seconds))
     peak = (before + peak_rate()) / 2  # the machine's speed drifts
@@ -27,6 +27,7 @@ def measure(server, texts, args):
         "Goodput, calls/s": f"{run.goodput_per_s:,.0f} ({run.goodput_per_s / peak:.0%})",
         "Refused": f"{run.errors_by_status.get('RESOURCE_EXHAUSTED', 0):,}",
         "Failed otherwise": f"{run.errors - run.errors_by_status.get('RESOURCE_EXHAUSTED', 0):,}",
+        "Time to an answer, p99 ms": cell(run.latency_ms, "p99"),
         "Time to a failure, p50 / p99 ms": " / ".join(
             cell(run.failed_ms, p) for p in ("p50", "p99")
         ),
@@ -42,13 +43,16 @@ def main():
     texts, columns = read_texts(args.source), []
     with rig.exported(args.checkpoint, args.precision) as bundle:
         for start in (rig.pinned_server, running_server):
-            with start(bundle) as server:
-                columns.append(measure(server, texts, args))
+            for timeout in (args.timeout, None):
+                with start(bundle) as server:
+                    columns.append(measure(server, texts, args, timeout))
     rig.print_table(
         [
             f"{args.precision}, one engine thread",
-            "Server on one core",
-            "Both cores, with the client",
+            "Server on one core, deadline",
+            "The same, none",
+            "Both cores, with the client, deadline",
+            "The same, none",
         ],
         [[name, *(column[name] for column in columns)] for name in columns[0]],
     )

@@ -48,6 +48,7 @@ def main():
         "rate_at_objective": [args.peers],
         "rate_at_objective greedy": [args.peers, "--beam", "1"],
         "overload": [],
+        "costly_requests": [],
         "loadtest_rate": [],
     }
     if unknown := set(args.names) - set(benchmarks):

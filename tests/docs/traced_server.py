@@ -21,7 +21,8 @@ def watch(frame, event, _):
         crossed.append(None)
     if frame.f_code.co_qualname == "_Server._drain":
         crossed.clear()
-    if crossed and name not in [*crossed, "server/lifecycle.py"]:  # whose timers belong to no call
+    # The timers and the log's thread belong to no call.
+    if crossed and name not in [*crossed, "server/lifecycle.py", "server/logs.py"]:
         crossed.append(name)
         log("crossed", file=name)
 

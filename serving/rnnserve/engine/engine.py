@@ -18,8 +18,7 @@ from rnnserve.backends.choice import GPU_BACKENDS, open_backends
 from rnnserve.backends.contract import Backend
 from rnnserve.backends.probes import check_probes
 from rnnserve.bundle.reader import Bundle
-from rnnserve.engine.cost import Allowance
-from rnnserve.engine.request import Request
+from rnnserve.engine.request import Allowance, Request
 from rnnserve.engine.scheduler import Scheduler
 from rnnserve.engine.search import Decoded, Load, OnProgress, Sentence, search_settings
 from rnnserve.engine.worker import Worker

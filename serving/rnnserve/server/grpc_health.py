@@ -3,7 +3,7 @@
 import asyncio
 
 import grpc
-from google.protobuf.message_factory import GetMessageClass
+from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2 as pb
 
 from rnnserve.server.grpc_routes import Context, Handler
@@ -59,8 +59,9 @@ class Health:
 
     async def _list(self, request: object, context: Context) -> bytes:
         names = (*self._services, LIVENESS)
-        kind = GetMessageClass(SERVICE.methods_by_name["List"].output_type)
-        return kind(statuses={name: self._reply(name) for name in names}).SerializeToString()
+        statuses = {name: self._reply(name) for name in names}
+        reply: Message = pb.HealthListResponse(statuses=statuses)  # type: ignore[attr-defined]
+        return reply.SerializeToString()
 
     async def _watch(self, request: pb.HealthCheckRequest, context: Context) -> None:
         sent = None

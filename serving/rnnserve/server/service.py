@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from rnnserve.api.errors import EngineError, OverloadedError, RnnserveError, UnavailableError
 from rnnserve.api.options import Options
 from rnnserve.api.results import Score, ServerInfo, Translation
-from rnnserve.engine.cost import Allowance, Budget
+from rnnserve.engine.request import Allowance, Budget
 from rnnserve.server.access import ApiKeys
 from rnnserve.server.logs import log, log_fault
 from rnnserve.server.models import Models, Version
@@ -30,7 +30,7 @@ _Job = TypeVar("_Job", bound=Job[Any])
 # Up to this much text, tokenising on the event loop costs less than the trip to a thread.
 _SMALL_TEXTS, _SMALL_CHARACTERS = 32, 2000
 _CHARACTERS_IN_A_SENTENCE = 100
-_SMALL_REPLY_BYTES = 128 << 10  # a millisecond or two of work
+_SMALL_REPLY_BYTES = 32 << 10  # a millisecond or two of work
 
 
 class Call:

@@ -15,8 +15,8 @@ from rnnserve.api.results import Score, Translation
 from rnnserve.bundle.demo import demo_bundle
 from rnnserve.bundle.manifest import Decoding
 from rnnserve.bundle.reader import open_bundle
-from rnnserve.engine.cost import Allowance
 from rnnserve.engine.engine import Engine
+from rnnserve.engine.request import Allowance
 from rnnserve.engine.search import Decoded, Progress, Sentence, search_settings
 from rnnserve.tokenizers.codec import load_codec
 from rnnserve.translate.jobs import Job, StreamJob

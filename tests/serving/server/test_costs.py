@@ -13,7 +13,7 @@ from contextlib import ExitStack
 import pytest
 
 from rnnserve import Client, InputError, Limits, OverloadedError, Translator
-from rnnserve.engine.cost import MEGABYTE, Allowance, Budget
+from rnnserve.engine.request import MEGABYTE, Allowance, Budget
 from tests.serving.live_server import PATIENCE, eventually, running_server, server_environment
 from tests.serving.server.calling import TEXTS, health, http
 
