@@ -26,7 +26,7 @@ _TOKEN_KEPT = 72
 _TOKEN_REPLIED = 32
 _ALIGNMENT = 400
 _WEIGHT_KEPT = 4
-_WEIGHT_REPLIED = 40
+_WEIGHT_REPLIED = 28
 _COPIES_OF_WEIGHTS = 3  # as they leave the search
 
 # A few ordinary sentences. Past either figure a request is large, and leaves room for small ones.

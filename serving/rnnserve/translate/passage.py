@@ -63,7 +63,9 @@ class Segment:
             pieces[count:] if count and pieces[:count] == self._unprinted[: len(pieces)] else pieces
         )
 
-    def attention_map(self, decoded: DecodedHypothesis, pieces: list[str]) -> AttentionMap:
+    def attention_map(
+        self, decoded: DecodedHypothesis, pieces: list[str], is_lean: bool
+    ) -> AttentionMap:
         assert decoded.attention is not None
         tokenizer, spell = self._source.tokenizer, self._source.spell
         source = (*spell(tokenizer.prefix), *self._pieces, *spell(tokenizer.suffix))
@@ -72,8 +74,8 @@ class Segment:
             _skipped(decoded, pieces),
         )
         target = (*spelled[:skipped], *pieces, *spelled[skipped + len(pieces) :])
-        # A row at a time, so that other threads get their turns.
-        return AttentionMap(source, target, tuple(tuple(r.tolist()) for r in decoded.attention))
+        rows: Any = (row.data if is_lean else tuple(row.tolist()) for row in decoded.attention)
+        return AttentionMap(source, target, tuple(rows))
 
     def alignments(
         self, decoded: DecodedHypothesis, pieces: list[str], text: str, at: int
@@ -134,8 +136,16 @@ class Passage:
     """It has no segments if there is nothing to translate, and several only as a document."""
 
     def __init__(
-        self, codecs: Codecs, text: str, options: Options, prefix: list[str], limits: Limits
+        self,
+        codecs: Codecs,
+        text: str,
+        options: Options,
+        prefix: list[str],
+        limits: Limits,
+        is_lean: bool = False,
     ) -> None:
+        """A lean one gives attention as views, for a server to copy into its reply."""
+        self._is_lean = is_lean
         self._options = options
         self._codecs = codecs
         self._target = codecs.target
@@ -229,7 +239,7 @@ class Passage:
             if self._options.alignments:
                 alignments += segment.alignments(decoded, pieces, said, len(text))
             if self._options.attention:
-                maps.append(segment.attention_map(decoded, pieces))
+                maps.append(segment.attention_map(decoded, pieces, self._is_lean))
             text += said + self.gap(index + 1, said)
             score += decoded.score
             log_probability += decoded.log_probability

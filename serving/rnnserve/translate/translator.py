@@ -116,7 +116,9 @@ class Translator:
         wait: bool = False,
         allowance: Allowance | None = None,
     ) -> Job[list[Translation]]:
-        passages, sentences = self._prepare(take_texts(texts, self.limits), options)
+        passages, sentences = self._prepare(
+            take_texts(texts, self.limits), options, bool(allowance)
+        )
 
         def finish(decoded: list[Decoded]) -> list[Translation]:
             rest = iter(decoded)
@@ -136,7 +138,7 @@ class Translator:
         allowance: Allowance | None = None,
     ) -> StreamJob:
         """`notify` is called, on the engine's thread, when the job may have more to read."""
-        (passage,), sentences = self._prepare([text], options)
+        (passage,), sentences = self._prepare([text], options, bool(allowance))
         news: deque[Progress] = deque()
 
         def on_progress(progress: Progress) -> None:
@@ -183,7 +185,9 @@ class Translator:
         future = self.engine.submit(sentences, deadline=deadline, wait=wait, allowance=allowance)
         return Job(future, finish)
 
-    def _prepare(self, texts: list[str], options: Options) -> tuple[list[Passage], list[Sentence]]:
+    def _prepare(
+        self, texts: list[str], options: Options, is_lean: bool
+    ) -> tuple[list[Passage], list[Sentence]]:
         codecs, limits = self._codecs, self.limits
         check_bytes([*texts, options.prefix], limits)
         prefix = []
@@ -193,7 +197,7 @@ class Translator:
         sentences: list[Sentence] = []
         for text in texts:
             try:
-                passage = Passage(codecs, text, options, prefix, limits)
+                passage = Passage(codecs, text, options, prefix, limits, is_lean)
             except InputError as error:
                 raise _placed(error, len(passages), len(texts)) from None
             passages.append(passage)
