@@ -10,6 +10,8 @@ from rnnserve.bundle.manifest import Decoding, Tokenizer, signature_of
 from rnnserve.bundle.reader import Bundle
 from rnnserve.tokenizers.codec import read_tokens
 from rnnserve_export.imported import Imported
+from rnnserve_export.readers.checkpoint import CheckpointFile
+from rnnserve_export.readers.vocabularies import Table
 from rnnserve_models.spec import Cell, spec_arrays
 
 Row = tuple[str, str]
@@ -76,6 +78,14 @@ def describe_tensors(tensors: Mapping[str, NDArray[Any]]) -> Iterator[Row]:
         yield name, f"{tensor.dtype} {list(tensor.shape)}{tied}"
 
 
+def describe_vocabularies(tables: Iterable[Table], checkpoint: CheckpointFile) -> Iterator[Row]:
+    for table in tables:
+        file = table.file.relative_to(checkpoint.root or checkpoint.folder) if table.file else ""
+        place = ", ".join(filter(None, [str(file), table.key and f"key {table.key}"]))
+        first = " ".join(f"{table.tokens[index]:.20}" for index in sorted(table.tokens)[:6])
+        yield "Vocabulary", f"{place}: {len(table.tokens):,} tokens, from {first}"
+
+
 def _stack(cells: list[Cell], adjective: str = "") -> str:
     count = f"{len(cells)} layers of " if len(cells) > 1 else ""
     sizes = ", ".join(dict.fromkeys(str(cell.size) for cell in cells))
@@ -85,6 +95,8 @@ def _stack(cells: list[Cell], adjective: str = "") -> str:
 def _tokenizer(tokenizer: Tokenizer, size: int) -> str:
     steps = [f"Moses ({tokenizer.moses})"] if tokenizer.moses else []
     steps += ["lower case"] if tokenizer.lowercase else []
+    patterns = tokenizer.settings.get("patterns")
+    steps += [f"{len(patterns)} replacements"] if isinstance(patterns, list) else []
     steps += ["none (text is already tokenised)" if tokenizer.kind == "none" else tokenizer.kind]
     settings = [
         f"{name}={value}".lower() if isinstance(value, bool) else f"{name}={value}"

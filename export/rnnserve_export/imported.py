@@ -23,3 +23,4 @@ class Imported:
     source: Side
     target: Side
     decoding: Decoding
+    is_mapped: bool = False  # only the owner's own output can show that a map is right

@@ -44,14 +44,20 @@ def compare_paths(bundle: Bundle, spec: ModelSpec) -> list[str]:
     if manifest.precision == "int8":  # meant to differ; `measure_int8` says by how much
         return findings
     if importlib.util.find_spec("torch") is None:
-        return [*findings, "probes: not compared with the PyTorch reference, which needs torch"]
+        return [
+            *findings,
+            "probes: not compared with rnnserve's own plain implementation, which needs torch",
+        ]
     difference = _reference_difference(manifest, spec)
     if difference > CPU_TOLERANCE["fp32"]:
         raise EngineError(
             f"the bundle differs from the PyTorch reference by {difference:.3g} in "
             "log-probability, so it was not written. Please report this with the checkpoint."
         )
-    return [*findings, f"probes: the PyTorch reference agrees within {difference:.1e}"]
+    return [
+        *findings,
+        f"probes: rnnserve's own plain implementation agrees within {difference:.1e}",
+    ]
 
 
 def measure_int8(bundle: Bundle, exact: Bundle) -> list[str]:

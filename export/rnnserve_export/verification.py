@@ -34,7 +34,7 @@ def read_pairs(source: Path, output: Path, encoding: str | None) -> list[tuple[s
     if len(sources) != len(outputs):
         raise InputError(
             f"{source} has {len(sources)} lines, but {output} has {len(outputs)}. "
-            "--verify needs the toolkit's one best translation of each line."
+            "Give the one best output for each source line."
         )
     if not any(line.strip() for line in sources):
         raise InputError(f"{source} has no text to verify with.")

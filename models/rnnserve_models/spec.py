@@ -6,7 +6,7 @@ importer. Parts that are the same object, such as tied embeddings, are stored on
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, NamedTuple
 
@@ -21,6 +21,11 @@ Wiring = Literal["bahdanau", "luong", "conditional"]
 Feature = Literal["state", "context", "embedding"]
 
 GATES: dict[CellKind, int] = {"gru": 3, "lstm": 4}
+ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    "none": lambda x: x,
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, np.float32(0)),
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,11 @@ class SpecError(ValueError):
 
 def validate_spec(spec: ModelSpec) -> None:
     _check_arrays(spec)
+    check_shapes(spec)
+
+
+def check_shapes(spec: ModelSpec) -> None:
+    """The part of validation that reads no weight."""
     _require(bool(spec.encoder and spec.decoder), "the encoder and the decoder each need a layer")
     _require(
         (spec.wiring == "conditional") == (spec.context_cell is not None),

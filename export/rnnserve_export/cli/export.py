@@ -1,6 +1,7 @@
 """`rnnserve export`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,10 @@ from rnnserve.bundle.manifest import Capacity, Precision
 from rnnserve_export.cli.import_options import FILE, checkpoint_path, import_options
 
 if TYPE_CHECKING:
+    from rnnserve_export.examples.recovery import Recovered
+    from rnnserve_export.imported import Imported
     from rnnserve_export.importers.base import Overrides
+    from rnnserve_export.verification import Difference
 
 _Command = Callable[..., None]
 _DEFAULT = Capacity()
@@ -27,6 +31,7 @@ def _limit(flag: str, default: int, largest: int, text: str) -> Callable[[_Comma
 @click.command(
     epilog="\b\nExamples:\n"
     "  rnnserve export demo -o en-fr\n"
+    "  rnnserve export my-model --examples source.txt output.txt -o bundle\n"
     "  rnnserve export run/model_step_50000.pt -o de-en --verify test.de toolkit.en"
 )
 @click.argument("checkpoint", type=click.Path())
@@ -51,22 +56,37 @@ def _limit(flag: str, default: int, largest: int, text: str) -> Callable[[_Comma
     help="Learn from this source text which output tokens each sentence needs.",
 )
 @click.option(
+    "--examples",
+    type=FILE,
+    nargs=2,
+    metavar="SOURCE OUTPUT",
+    help="Work out your own model's map from 20 or more lines, and what your code made of them.",
+)
+@click.option(
+    "--save-map",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Keep the map that --examples finds.",
+)
+@click.option(
     "--verify",
     type=FILE,
     nargs=2,
     metavar="SOURCE TOOLKIT_OUTPUT",
     help="Translate SOURCE, show the lines that differ from the toolkit's, and fail if any do.",
 )
-@click.option("--beam", type=int, metavar="N", help="For --verify: the toolkit's beam.")
-@click.option("--max-length", type=int, metavar="N", help="For --verify: its longest output.")
-@click.option("--length-penalty", type=float, metavar="X", help="For --verify: its alpha.")
-@click.option("--encoding", help="Of the files for --shortlist and --verify.  [default: detected]")
+@click.option("--beam", type=int, metavar="N", help="The beam of the run that made the output.")
+@click.option("--max-length", type=int, metavar="N", help="That run's longest output.")
+@click.option("--length-penalty", type=float, metavar="X", help="That run's alpha.")
+@click.option("--encoding", help="Of the text files that are given.  [default: detected]")
 def export(
     checkpoint: str,
     output: Path,
     precision: Precision,
     overrides: "Overrides",
     shortlist: Path | None,
+    examples: tuple[Path, Path] | None,
+    save_map: Path | None,
     verify: tuple[Path, Path] | None,
     beam: int | None,
     max_length: int | None,
@@ -76,22 +96,44 @@ def export(
 ) -> None:
     """Turn a checkpoint into a bundle that every other command can run.
 
-    CHECKPOINT is a file, a toolkit's model folder, or "demo". It may come from OpenNMT-py, Eole,
-    JoeyNMT, Marian, `rnnserve train` or your own PyTorch code. None of its code is run.
+    CHECKPOINT is a file, a model's folder, or "demo". It may come from OpenNMT-py, Eole, JoeyNMT,
+    Marian, `rnnserve train`, or your own PyTorch or Keras code. None of its code is run.
     """
+    from rnnserve.api.output import write_file
     from rnnserve.api.text_files import read_lines
     from rnnserve.bundle.writer import check_destination
     from rnnserve_export.description import aligned, describe_imported
-    from rnnserve_export.importers.detection import import_checkpoint
+    from rnnserve_export.importers.detection import import_file, is_from_a_toolkit, open_checkpoint
     from rnnserve_export.pipeline import export_bundle
     from rnnserve_export.verification import read_pairs
 
     options = Options(beam=beam, max_length=max_length, length_penalty=length_penalty)
-    if verify is None and options != Options():
-        raise click.UsageError("--beam, --max-length and --length-penalty apply to --verify only.")
+    if not (verify or examples) and options != Options():
+        raise click.UsageError(
+            "--beam, --max-length and --length-penalty apply to --verify and --examples only."
+        )
+    if save_map and not examples:
+        raise click.UsageError("--save-map keeps the map that --examples finds. Give that too.")
     check_destination(output)
     pairs = read_pairs(*verify, encoding) if verify else []
-    imported = import_checkpoint(checkpoint_path(checkpoint), overrides)
+    shown = read_pairs(*examples, encoding) if examples else []
+    opened = open_checkpoint(checkpoint_path(checkpoint), overrides)
+    recovered = None
+    if examples and not is_from_a_toolkit(opened):
+        from rnnserve_export.examples.recovery import recover
+
+        say = partial(click.echo, err=True)
+        recovered = recover(opened, overrides, shown, options=options, skipped=examples, say=say)
+        _show_map(recovered)
+        if save_map:
+            write_file(save_map, recovered.map.encode())
+    elif save_map:
+        raise click.UsageError(
+            f"{checkpoint} is a toolkit's, and has no map. Leave out --save-map."
+        )
+    else:
+        pairs += shown
+    imported = recovered.imported if recovered else import_file(opened, overrides)
     capacity = _capacity(imported.decoding.beam, beam or 1, limits)
     click.echo("\n".join(aligned(describe_imported(imported))))
     if capacity.beam < imported.decoding.beam:
@@ -104,8 +146,41 @@ def export(
         shortlist_corpus=read_lines(shortlist, encoding, flag="--encoding") if shortlist else None,
     )
     click.echo("\n".join(report.lines()))
+    if recovered:
+        _show_confidence(recovered, output if precision == "int8" or shortlist else None)
     if pairs:
-        _verify(output, pairs, options)
+        _verify(output, pairs, options, _causes(imported, precision, bool(shortlist)))
+    elif imported.is_mapped and not recovered:
+        click.echo(
+            "Unverified: nothing here compared the bundle with your own code, and a wrong map "
+            "exports as cleanly as a right one. Check it with --verify SOURCE OUTPUT."
+        )
+
+
+def _show_map(recovered: "Recovered") -> None:
+    if not recovered.differences:
+        click.echo(f"This map reproduces the examples:\n\n{recovered.map}")
+        return
+    click.echo(f"The nearest map:\n\n{recovered.map}")
+    count = _show_differences(recovered.differences, "your code")
+    raise click.ClickException(
+        f"no bundle was written, since even the nearest map differs on {count} of "
+        f"{len(recovered.pairs)} examples. They must be greedy output, with dropout off. Give what "
+        "you know of the model as a partial map with --config; see docs/own-model.md."
+    )
+
+
+def _show_confidence(recovered: "Recovered", approximate: Path | None) -> None:
+    from rnnserve.api.errors import printable
+    from rnnserve_export.verification import find_differences
+
+    total = len(recovered.pairs)
+    click.echo(f"Verified: the map reproduces all {total} examples.")
+    warnings = list(recovered.warnings)
+    if approximate and (moved := list(find_differences(approximate, recovered.pairs, Options()))):
+        warnings.append(f"int8 or the shortlist changes {len(moved)} of the {total} examples.")
+    for warning in warnings:
+        click.echo(f"warning: {printable(warning)}", err=True)
 
 
 def _capacity(default_beam: int, verified_beam: int, given: dict[str, int | None]) -> Capacity:
@@ -122,20 +197,37 @@ def _capacity(default_beam: int, verified_beam: int, given: dict[str, int | None
     return Capacity(source_length=length, slots=slots, rows=rows, beam=beam)
 
 
-def _verify(bundle: Path, pairs: list[tuple[str, str]], options: Options) -> None:
+def _causes(imported: "Imported", precision: Precision, has_shortlist: bool) -> str:
+    causes = "Check that --beam, --max-length and the tokenizer are those of the toolkit's run."
+    if imported.is_mapped:
+        causes += (
+            " In a map, look at the padding of the source, the wiring and the order of each input, "
+            "or let --examples work them out."
+        )
+    if precision == "int8":
+        causes += " int8 changes some lines of any model, so verify in fp32 first."
+    return causes + " A shortlist can change a line too." * has_shortlist
+
+
+def _show_differences(differences: Iterable["Difference"], maker: str) -> int:
     from rnnserve_export.description import aligned
-    from rnnserve_export.verification import find_differences
 
     count = 0
-    for count, found in enumerate(find_differences(bundle, pairs, options), 1):
+    for count, found in enumerate(differences, 1):
         if count <= _DIFFERENCES_SHOWN:
-            rows = [("source", found.source), ("toolkit", found.toolkit), ("rnnserve", found.ours)]
+            rows = [("source", found.source), (maker, found.toolkit), ("rnnserve", found.ours)]
             click.echo("\n  ".join([f"Line {found.line}", *aligned(rows)]))
     if count > _DIFFERENCES_SHOWN:
         click.echo(f"... and {count - _DIFFERENCES_SHOWN} more.")
+    return count
+
+
+def _verify(bundle: Path, pairs: list[tuple[str, str]], options: Options, causes: str) -> None:
+    from rnnserve_export.verification import find_differences
+
+    count = _show_differences(find_differences(bundle, pairs, options), "toolkit")
     click.echo(f"Verified: {len(pairs) - count} of {len(pairs)} lines equal the toolkit's.")
     if count:
         raise click.ClickException(
-            f"the bundle was written, but differs on {count} of {len(pairs)} lines. "
-            "Check that --beam, --max-length and the tokenizer are those of the toolkit's run."
+            f"the bundle was written, but differs on {count} of {len(pairs)} lines. {causes}"
         )

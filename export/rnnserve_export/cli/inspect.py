@@ -38,12 +38,17 @@ def inspect(path: str, tensors: bool, overrides: "Overrides") -> None:
 
 
 def _checkpoint_lines(path: Path, overrides: "Overrides", list_tensors: bool) -> Iterator[str]:
-    from rnnserve_export.description import aligned, describe_imported, describe_tensors
-    from rnnserve_export.importers.detection import find_checkpoint, import_file
-    from rnnserve_export.readers.checkpoint import read_checkpoint_file
+    from rnnserve_export.description import (
+        aligned,
+        describe_imported,
+        describe_tensors,
+        describe_vocabularies,
+    )
+    from rnnserve_export.importers.detection import import_file, is_from_a_toolkit, open_checkpoint
     from rnnserve_export.readers.tensor_names import named_tensors
+    from rnnserve_export.readers.vocabularies import find_vocabularies
 
-    checkpoint = read_checkpoint_file(find_checkpoint(path))
+    checkpoint = open_checkpoint(path, overrides)
     tensors = named_tensors(checkpoint.content)
     rows = [("Checkpoint", f"{checkpoint.path} ({checkpoint.format}, {len(tensors)} tensors)")]
     try:
@@ -53,6 +58,8 @@ def _checkpoint_lines(path: Path, overrides: "Overrides", list_tensors: bool) ->
             raise
         rows.append(("Cannot export", str(error)))
         list_tensors = True
+    if not is_from_a_toolkit(checkpoint):
+        rows += describe_vocabularies(find_vocabularies(checkpoint), checkpoint)
     yield from aligned(rows)
     if list_tensors:
         yield ""

@@ -1,12 +1,13 @@
 """Reads a checkpoint of any format, which is told from its content and not from its name."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from rnnserve.api.errors import CheckpointError
 from rnnserve_export.readers.archives import open_archive
 from rnnserve_export.readers.array_files import read_npz, read_safetensors
+from rnnserve_export.readers.keras_files import read_keras_h5, read_keras_zip
 from rnnserve_export.readers.torch_files import LEGACY_MAGIC, read_torch_legacy, read_torch_zip
 
 _ZIP = b"PK\x03\x04"
@@ -19,29 +20,41 @@ _LOOKALIKES = {
     b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
     b"bzh": "is compressed with bzip2. Unpack it first.",
     b"\xfd7zxz": "is compressed with xz. Unpack it first.",
-    b"\x89hdf": "is an HDF5 file. Save its weights as safetensors; see docs/importing.md.",
 }
 
 
 @dataclass(frozen=True, eq=False)
 class CheckpointFile:
-    """`content` is what was saved; for safetensors and npz, a dict of arrays by name."""
+    """`content` is what was saved; for safetensors and npz, a dict of arrays by name.
+
+    A folder's content is that of each of its weight files, under the file's stem.
+    """
 
     path: Path
-    format: Literal["torch", "safetensors", "npz"]
+    format: Literal["torch", "safetensors", "npz", "keras", "folder"]
     content: Any = field(repr=False)
     metadata: dict[str, str] = field(default_factory=dict)  # safetensors only
+    files: tuple[Path, ...] = ()  # that it was read from
+    root: Path | None = None  # the folder that the user gave, if any
 
     @property
     def folder(self) -> Path:
-        return self.path.parent
+        return self.path if self.format == "folder" else self.path.parent
+
+
+def is_checkpoint(head: bytes) -> bool:
+    return head.startswith(_ZIP) or _is_legacy_torch(head)
+
+
+def _is_legacy_torch(head: bytes) -> bool:
+    return head.startswith(b"\x80") and LEGACY_MAGIC.to_bytes(10, "little") in head[:32]
 
 
 def read_checkpoint_file(path: Path) -> CheckpointFile:
     try:
         if path.exists() and not path.is_file():
             raise CheckpointError(f"{path} is not a regular file. Give a checkpoint's path.")
-        return _read(path)
+        return replace(_read(path), files=(path,))
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror or error}.") from None
     except ValueError as error:
@@ -59,10 +72,14 @@ def _read(path: Path) -> CheckpointFile:
             names = archive.namelist()
         if any(name.endswith("/data.pkl") for name in names):
             return CheckpointFile(path, "torch", read_torch_zip(path))
+        if {"config.json", "model.weights.h5"} <= set(names):
+            return CheckpointFile(path, "keras", read_keras_zip(path))
         if all(name.endswith(".npy") for name in names):
             return CheckpointFile(path, "npz", read_npz(path))
         raise CheckpointError(f"{path} is a zip archive, not a checkpoint. Unpack it first.")
-    if head.startswith(b"\x80") and LEGACY_MAGIC.to_bytes(10, "little") in head[:32]:
+    if head.startswith(b"\x89HDF"):
+        return CheckpointFile(path, "keras", read_keras_h5(path))
+    if _is_legacy_torch(head):
         return CheckpointFile(path, "torch", read_torch_legacy(path))
     if head[4:9] == b"\0\0\0\0{":
         return CheckpointFile(path, "safetensors", *read_safetensors(path))
@@ -77,4 +94,4 @@ def _what_it_is(head: bytes) -> str:
             return remark
     if head[257:262] == b"ustar":
         return "is a tar archive. Unpack it first."
-    return "is not a checkpoint. rnnserve reads torch.save, safetensors and .npz files."
+    return "is not a checkpoint. rnnserve reads torch.save, safetensors, .npz and Keras files."

@@ -45,6 +45,8 @@ def parts_of(part: Any) -> Iterator[tuple[str, Any]]:
             if isinstance(attributes.get(name), dict):
                 attributes |= attributes.pop(name)
         attributes.pop("_flat_weights", None)  # a recurrent module's parameters, once more
+        if isinstance(part.state, tuple) and not attributes:  # as torchtext's vocabulary has
+            attributes = {str(index): each for index, each in enumerate(part.state)}
         part = attributes | part.items | dict(enumerate(part.elements))
     if isinstance(part, list | tuple):
         part = dict(enumerate(part))

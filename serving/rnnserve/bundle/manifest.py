@@ -242,6 +242,9 @@ def _size_faults(manifest: Manifest) -> Iterator[str]:
         yield "decoding.min_length is above decoding.max_length"
     if capacity.source_length <= len(manifest.source.prefix) + len(manifest.source.suffix):
         yield f"a source length of {capacity.source_length} leaves no room for text"
+    padded = manifest.source.settings.get("pad_to", 0)
+    if isinstance(padded, int) and padded > capacity.source_length:
+        yield f"sources are padded to {padded} tokens, past the limit of {capacity.source_length}"
     signature = signature_of(manifest)
     memory, states = (
         sum(port.size * (capacity.source_length if port.per_position else 1) for port in ports)

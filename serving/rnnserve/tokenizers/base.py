@@ -31,6 +31,15 @@ class TokenizerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     moses_escape: bool = True
     moses_dashes: bool = False
     moses_detokenize: bool = True
+    # After lower-casing: accents go, and then each pattern is replaced in turn.
+    strip_accents: bool = False
+    patterns: tuple[str, ...] = ()
+    replacements: tuple[str, ...] = ()
+    skip_unknown: bool = False  # pieces outside the vocabulary are left out
+    # A shorter source, with its prefix and suffix, is filled up to this length.
+    pad_to: Annotated[int, Meta(ge=0, le=1 << 16)] = 0
+    pad_id: Annotated[int, Meta(ge=0)] = 0
+    pad_before: bool = False
 
 
 class SubwordSettings(TokenizerSettings, frozen=True, kw_only=True):

@@ -17,6 +17,7 @@ from rnnserve.tokenizers.base import LANGUAGE_TAG, Splitter
 if TYPE_CHECKING:
     from rnnserve.bundle.reader import Bundle
     from rnnserve.tokenizers.moses import Moses
+    from rnnserve.tokenizers.rewriting import Rewriter
 
 SideName = Literal["source", "target"]
 
@@ -41,9 +42,6 @@ class Codec:
         subwords: bytes | None = None,
         end: int | None = None,
     ) -> None:
-        named = (tokenizer.unknown or 0, end or 0, *tokenizer.prefix, *tokenizer.suffix)
-        if max(named) >= len(tokens):
-            raise ValueError(f"it names token {max(named)} in a vocabulary of {len(tokens)}")
         module, name = _SPLITTERS[tokenizer.kind]
         splitter = getattr(importlib.import_module(f"rnnserve.tokenizers.{module}"), name)
         self.splitter: Splitter = splitter(tokenizer.settings, tokens, subwords)
@@ -51,6 +49,9 @@ class Codec:
         self.tokens = tokens
         self._end = end
         self._settings = settings = self.splitter.settings
+        named = (tokenizer.unknown or 0, end or 0, *tokenizer.prefix, *tokenizer.suffix)
+        if (last := max(*named, settings.pad_id)) >= len(tokens):
+            raise ValueError(f"it names token {last} in a vocabulary of {len(tokens)}")
         self._ids = {token: index for index, token in enumerate(tokens)}  # the last twin wins
         if end is not None:  # or a prefix or target that spells it would end there
             self._ids.pop(tokens[end], None)
@@ -65,6 +66,13 @@ class Codec:
             from rnnserve.tokenizers import moses
 
             self._moses = moses.Moses(tokenizer.moses, settings)
+        self.rewriter: Rewriter | None = None
+        if settings.strip_accents or settings.patterns or settings.replacements:
+            from rnnserve.tokenizers import rewriting
+
+            self.rewriter = rewriting.Rewriter(
+                settings.strip_accents, settings.patterns, settings.replacements
+            )
 
     @property
     def language(self) -> str:
@@ -77,7 +85,7 @@ class Codec:
     def decode(self, ids: Iterable[int]) -> str:
         return self.join(self.spell(ids))
 
-    def split(self, text: str) -> list[str]:
+    def split(self, text: str, keep_unknown: bool = False) -> list[str]:
         """The pieces of a text, whether or not the vocabulary has them."""
         text = self._visible_text(text)
         tag = self.leading_tag(text) if self._whole_tags else ""
@@ -85,9 +93,14 @@ class Codec:
         try:
             if not (text.isascii() and text.isprintable()) and not normalise.is_plain(text):
                 text = normalise.repair(text, self._split, self._ids)
-            return tag.split() + self._split(text) if text else tag.split()
+            pieces = tag.split() + self._split(text) if text else tag.split()
+        except InputError:
+            raise
         except Exception as error:  # a library's failure on one text must not cost the others
             raise _failure(self.tokenizer, "split", error) from None
+        if self._settings.skip_unknown and not keep_unknown:
+            return [piece for piece in pieces if piece in self._ids]
+        return pieces
 
     def leading_tag(self, text: str) -> str:
         """The language tag that a text starts with, if it has one."""
@@ -107,7 +120,14 @@ class Codec:
             ) from None
 
     def enclose(self, ids: list[int]) -> list[int]:
-        return [*self.tokenizer.prefix, *ids, *self.tokenizer.suffix]
+        before, after = self.frame(len(ids))
+        return [*before, *ids, *after]
+
+    def frame(self, count: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The ids before and after a sentence of so many pieces."""
+        prefix, suffix, settings = self.tokenizer.prefix, self.tokenizer.suffix, self._settings
+        padding = (settings.pad_id,) * (settings.pad_to - count - len(prefix) - len(suffix))
+        return (padding + prefix, suffix) if settings.pad_before else (prefix, suffix + padding)
 
     def spell(self, ids: Iterable[int]) -> list[str]:
         """The pieces of these ids, without a final end token."""
@@ -149,6 +169,8 @@ class Codec:
             text = self._moses.tokenize(text)
         if self.tokenizer.lowercase:
             text = text.lower()
+        if self.rewriter:
+            text = self.rewriter.rewrite(text)
         if self._settings.split == "whitespace":
             text = " ".join(text.split())
         if self._protected is None:

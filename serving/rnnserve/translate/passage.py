@@ -14,7 +14,7 @@ from rnnserve.api.results import Alignment, AttentionMap, FinishReason, Hypothes
 from rnnserve.backends.contract import Floats
 from rnnserve.engine.search import Decoded, DecodedHypothesis, Sentence
 from rnnserve.tokenizers.codec import Codec
-from rnnserve.translate.spans import Span, group_words, piece_spans
+from rnnserve.translate.spans import Span, group_words, piece_spans, source_spans
 
 # No real token averages more characters, so a longer sentence is refused without tokenising it.
 _CHARACTERS_PER_TOKEN = 64
@@ -67,8 +67,8 @@ class Segment:
         self, decoded: DecodedHypothesis, pieces: list[str], is_lean: bool
     ) -> AttentionMap:
         assert decoded.attention is not None
-        tokenizer, spell = self._source.tokenizer, self._source.spell
-        source = (*spell(tokenizer.prefix), *self._pieces, *spell(tokenizer.suffix))
+        before, after = map(self._source.spell, self._frame)
+        source = (*before, *self._pieces, *after)
         spelled, skipped = (
             [self._target.tokens[t] for t in decoded.tokens],
             _skipped(decoded, pieces),
@@ -85,9 +85,7 @@ class Segment:
         sources = self._words
         if not sources:
             return []
-        weights = decoded.attention[
-            _skipped(decoded, pieces) :, len(self._source.tokenizer.prefix) :
-        ]
+        weights = decoded.attention[_skipped(decoded, pieces) :, len(self._frame[0]) :]
         columns = np.array([column for _, word in sources for column in word])
         starts = np.cumsum([0, *(len(word) for _, word in sources[:-1])])
         found = []
@@ -101,6 +99,10 @@ class Segment:
             )
         return found
 
+    @property
+    def _frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return self._source.frame(len(self._pieces))
+
     @cached_property
     def _words(self) -> list[tuple[Span, list[int]]]:
         return group_words(self._spans, self._text)
@@ -110,11 +112,11 @@ class Segment:
         shift = len(self._tag)
         return [
             (span[0] - shift, span[1] - shift) if span and span[0] >= shift else None
-            for span in piece_spans(self._source, self._pieces, self._tag + self._text)
+            for span in source_spans(self._source, self._pieces, self._tag + self._text)
         ]
 
     def _copy_from_source(self, pieces: list[str], index: int, row: Floats) -> None:
-        weights = row[len(self._source.tokenizer.prefix) :].tolist()
+        weights = row[len(self._frame[0]) :].tolist()
         choices = [
             (weight, span) for weight, span in zip(weights, self._spans, strict=False) if span
         ]

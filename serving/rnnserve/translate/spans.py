@@ -39,6 +39,24 @@ def piece_spans(codec: Codec, pieces: list[str], text: str) -> list[Span | None]
     return spans
 
 
+def source_spans(codec: Codec, pieces: list[str], text: str) -> list[Span | None]:
+    """As `piece_spans`, where the pieces may be those of a text that was first rewritten."""
+    if codec.rewriter is None and not codec.splitter.settings.skip_unknown:
+        return piece_spans(codec, pieces, text)
+    read, origins = text, [(place, place + 1) for place in range(len(text))]
+    if codec.rewriter is not None:
+        read, origins = codec.rewriter.trace(text, codec.tokenizer.lowercase)
+    if codec.splitter.settings.skip_unknown:  # the pieces that were left out take up text too
+        every = codec.split(text, keep_unknown=True)
+        kept = set(pieces)
+        found = zip(every, piece_spans(codec, every, read), strict=True)
+        spans = [span for piece, span in found if piece in kept]
+    else:
+        spans = piece_spans(codec, pieces, read)
+    covered = (span and origins[span[0] : span[1]] for span in spans)
+    return [(min(parts)[0], max(parts)[1]) if parts else None for parts in covered]
+
+
 def group_words(spans: list[Span | None], text: str) -> list[tuple[Span, list[int]]]:
     """Each word's span, with the indices of its pieces. Punctuation is a word of its own."""
     words: list[tuple[Span, list[int]]] = []

@@ -1,15 +1,20 @@
-"""Anyone's own PyTorch model: a file of tensors, and a YAML map of their names and wiring."""
+"""Anyone's own PyTorch model: files of tensors, and a YAML map of their names and wiring."""
+
+from dataclasses import replace
+from pathlib import Path
 
 from rnnserve.api.errors import CheckpointError
 from rnnserve.bundle.manifest import Decoding
 from rnnserve_export.imported import Imported
 from rnnserve_export.importers.base import Overrides
-from rnnserve_export.importers.pytorch.map_file import find_map, read_map
+from rnnserve_export.importers.pytorch.map_file import Map, TextMap, find_map, parse_map
 from rnnserve_export.importers.pytorch.model import build_spec
 from rnnserve_export.importers.pytorch.modules import Modules
 from rnnserve_export.importers.pytorch.vocabulary import Vocabulary
 from rnnserve_export.readers.checkpoint import CheckpointFile
+from rnnserve_export.readers.configs import read_config
 from rnnserve_export.readers.tensor_names import named_tensors
+from rnnserve_models.spec import ModelSpec
 
 
 def recognise(checkpoint: CheckpointFile) -> bool:
@@ -21,23 +26,39 @@ def load(checkpoint: CheckpointFile, overrides: Overrides) -> Imported:
     if path is None:
         raise CheckpointError(
             f"{checkpoint.path} is not from a toolkit that rnnserve knows. If it is your own "
-            "recurrent model, list its tensors with 'rnnserve inspect', write a map of them as in "
-            "docs/importing.md, and give it with --config."
+            "recurrent model, give 20 lines and what your code makes of them: --examples SOURCE "
+            "OUTPUT. Or write a map as in docs/own-model.md, and give it with --config."
         )
-    plan = read_map(path)
-    modules = Modules(checkpoint, plan, path)
+    return load_mapped(checkpoint, overrides, parse_map(read_config(path), Map, path), path)
+
+
+def load_mapped(
+    checkpoint: CheckpointFile, overrides: Overrides, plan: Map, path: Path
+) -> Imported:
+    modules = Modules(checkpoint, plan.under, path)
     spec = build_spec(plan, modules)
-    modules.finish()
+    modules.finish(plan.ignore)
+    return with_text("PyTorch", spec, checkpoint, overrides, plan, path)
+
+
+def with_text(
+    toolkit: str,
+    spec: ModelSpec,
+    checkpoint: CheckpointFile,
+    overrides: Overrides,
+    plan: TextMap,
+    path: Path,
+) -> Imported:
     source, target = (
-        Vocabulary(checkpoint, overrides, plan, path, "source", len(spec.source_embedding)),
-        Vocabulary(checkpoint, overrides, plan, path, "target", spec.output.outputs),
+        Vocabulary(checkpoint, overrides, plan.source, path, "source", len(spec.source_embedding)),
+        Vocabulary(checkpoint, overrides, plan.target, path, "target", spec.output.outputs),
     )
     search = plan.decoding
     return Imported(
-        toolkit="PyTorch",
-        spec=spec,
-        source=source.side(plan.source.prefix, plan.source.suffix),
-        target=target.side(),
+        toolkit=toolkit,
+        spec=with_mask(spec, plan, source),
+        source=source.side(plan.source),
+        target=target.side(plan.target),
         decoding=Decoding(
             rule="opennmt",
             start=target.id("start", plan.target.start, len(spec.target_embedding)),
@@ -49,4 +70,12 @@ def load(checkpoint: CheckpointFile, overrides: Overrides) -> Imported:
             max_length=search.max_length,
             **({"length_extra": search.max_length} if search.max_length else {}),
         ),
+        is_mapped=True,
     )
+
+
+def with_mask(spec: ModelSpec, plan: TextMap, source: Vocabulary) -> ModelSpec:
+    if not ((padding := plan.source.padding) and padding.masked):
+        return spec
+    masked = source.id("padding.token", padding.token)
+    return replace(spec, attention=replace(spec.attention, masked_token=masked))

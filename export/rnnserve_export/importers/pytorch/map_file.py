@@ -1,9 +1,9 @@
-"""The YAML map that describes a model. docs/importing.md explains each key."""
+"""The YAML map that describes a model. docs/own-model.md explains each key."""
 
 import difflib
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct, inspect
@@ -18,12 +18,14 @@ from rnnserve_models.spec import Activation, Feature, Wiring
 FileName = Annotated[str, Meta(pattern="^[^\\x00]+$")]
 Token = str | int  # its text, or its id
 Scale = Annotated[float, Meta(gt=0, le=1e6)]
-Directions = Literal["concat", "sum", "forward", "backward"]
+Directions = Literal["concat", "sum", "forward", "backward", "reversed", "mean"]
+Norms = str | tuple[str | None, ...] | None  # one for the top layer, or one for each
+Residuals = bool | tuple[bool, ...]  # for every layer whose sizes allow it, or for each
 
-_WIRING = re.compile(r"^ +wiring *:|[{,] *wiring *:", re.MULTILINE)
+_WIRING = re.compile(r"""(^ +|[{,] *)["']?wiring["']? *:""", re.MULTILINE)
 
 
-class _Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class _Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     pass
 
 
@@ -38,15 +40,29 @@ class Tensors(_Section, frozen=True, kw_only=True):
 LinearName = str | Tensors
 
 
-class InCheckpoint(_Section, frozen=True, kw_only=True):
-    key: str
+class Place(_Section, frozen=True, kw_only=True):
+    """Where a vocabulary is: in a file, or else in the checkpoint."""
+
+    file: FileName | None = None
+    key: str = ""
+    first_id: Annotated[int, Meta(ge=0, le=100)] = 0  # of a list
+    unnamed: Annotated[int, Meta(ge=0, le=1 << 22)] = 0  # ids after its last token
+
+
+class Padding(_Section, frozen=True, kw_only=True):
+    token: Token
+    length: Size
+    side: Literal["after", "before"] = "after"
+    masked: bool = False
 
 
 class Text(_Section, frozen=True, kw_only=True):
-    vocabulary: FileName | InCheckpoint | None = None
+    vocabulary: FileName | Place | None = None
     tokenizer: TokenizerKind = "words"
     subword_model: FileName | None = None
     lowercase: bool = False
+    strip_accents: bool = False
+    replace: tuple[tuple[str, str], ...] = ()
     moses: str | None = None
     settings: dict[str, bool | int | float | str | list[str]] = msgspec.field(default_factory=dict)
     unknown: Token | None = None
@@ -55,37 +71,49 @@ class Text(_Section, frozen=True, kw_only=True):
 class Source(Text, frozen=True, kw_only=True):
     prefix: tuple[Token, ...] = ()
     suffix: tuple[Token, ...] = ()
+    padding: Padding | None = None
+    skip_unknown: bool = False
 
 
 class Target(Text, frozen=True, kw_only=True):
     start: Token
     end: Token
     banned: tuple[Token, ...] = ()
+    hidden: tuple[Token, ...] = ()
 
 
-class Encoder(_Section, frozen=True, kw_only=True):
+class Stack(_Section, frozen=True, kw_only=True):
     embedding: str
     embedding_scale: Scale = 1.0
+    embedding_activation: Activation = "none"
     rnn: str | Annotated[tuple[str, ...], Meta(min_length=1)]
-    directions: Literal["concat", "sum"] = "concat"
+    residual: Residuals = False
+    norm: Norms = None
+    projection: LinearName | None = None
+    projection_activation: Activation = "none"
+
+
+class Encoder(Stack, frozen=True, kw_only=True):
+    directions: Literal["concat", "sum", "reversed", "mean"] = "concat"
+    first_state: str | None = None  # a learned tensor
+    first_cell_state: str | None = None
 
 
 class FirstState(_Section, frozen=True, kw_only=True):
-    source: Literal["same_layer", "top_layer", "stack", "mean", "zeros"] = msgspec.field(
+    source: Literal["same_layer", "top_layer", "stack", "mean", "zeros", "learned"] = msgspec.field(
         name="from"
     )
     directions: Directions = "concat"
+    tensor: str | None = None  # if learned
     linear: LinearName | tuple[LinearName, ...] | None = None  # one for all layers, or one each
     activation: Activation = "none"
 
 
-class Decoder(_Section, frozen=True, kw_only=True):
+class Decoder(Stack, frozen=True, kw_only=True):
     wiring: Wiring
-    embedding: str
-    embedding_scale: Scale = 1.0
-    rnn: str | Annotated[tuple[str, ...], Meta(min_length=1)]
     context_rnn: str | None = None
     input: tuple[Literal["embedding", "context", "feed"], ...]
+    feed: Literal["hidden", "context"] = "hidden"
     first_state: FirstState
     first_cell_state: FirstState | None = None
 
@@ -94,6 +122,7 @@ class Attention(_Section, frozen=True, kw_only=True):
     score: Literal["additive", "dot", "general"]
     query: LinearName | None = None
     key: LinearName | None = None
+    value: LinearName | None = None
     fused: LinearName | None = None
     input: tuple[Literal["query", "key"], ...] | None = None
     bias: str | None = None
@@ -107,6 +136,8 @@ class Output(_Section, frozen=True, kw_only=True):
     input: Annotated[tuple[Feature, ...], Meta(min_length=1)]
     hidden: LinearName | None = None
     activation: Activation | None = None
+    residual: tuple[Feature, ...] = ()
+    norm: str | None = None
     linear: LinearName
 
 
@@ -117,16 +148,26 @@ class Search(_Section, frozen=True, kw_only=True):
     max_length: Size | None = None
 
 
-class Map(_Section, frozen=True, kw_only=True):
-    under: str | None = None
-    ignore: tuple[str, ...] = ()
+class TextMap(_Section, frozen=True, kw_only=True):
+    """The whole map of a model whose file holds its wiring."""
+
     source: Source
     target: Target
+    decoding: Search = msgspec.field(default_factory=Search)
+
+
+class Map(TextMap, frozen=True, kw_only=True):
+    files: tuple[FileName, ...] = ()  # read before the rest, by `listed_files`
+    under: str | None = None
+    ignore: tuple[str, ...] = ()
+    norm_epsilon: Annotated[float, Meta(gt=0, le=1)] = 1e-5
     encoder: Encoder
     decoder: Decoder
     attention: Attention
     output: Output
-    decoding: Search = msgspec.field(default_factory=Search)
+
+
+AnyMap = TypeVar("AnyMap", bound=TextMap)
 
 
 def is_map(path: Path) -> bool:
@@ -141,8 +182,19 @@ def is_map(path: Path) -> bool:
         return False
 
 
+def listed_files(path: Path | None) -> list[str]:
+    """The weight files that a map, whole or partial, picks from a folder."""
+    if path is None or not re.search(r"^files *:", read_text(path), re.MULTILINE):
+        return []
+    names = read_config(path).get("files")
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise map_error(path, "files", "expected [a, list] of file names.")
+    return names
+
+
 def find_map(checkpoint: Path) -> Path | None:
-    nearby = [path for path in sorted(checkpoint.parent.glob("[!.]*.y*ml")) if path.is_file()]
+    folder = checkpoint if checkpoint.is_dir() else checkpoint.parent
+    nearby = [path for path in sorted(folder.glob("[!.]*.y*ml")) if path.is_file()]
     named = [path for path in nearby if path.stem in (checkpoint.stem, checkpoint.name, "map")]
     found = list(filter(is_map, named)) or list(filter(is_map, nearby)) or named
     found = [path for path in found if path.stem == checkpoint.stem] or found
@@ -154,9 +206,9 @@ def find_map(checkpoint: Path) -> Path | None:
     return found[0] if found else None
 
 
-def read_map(path: Path) -> Map:
+def parse_map(content: dict[str, Any], kind: type[AnyMap], path: Path) -> AnyMap:
     try:
-        return msgspec.convert(read_config(path), Map, strict=False)
+        return msgspec.convert(content, kind, strict=False)
     except msgspec.ValidationError as error:
         fault, _, place = str(error).partition(" - at `$")
         keys = place.strip(".`")
@@ -177,7 +229,7 @@ def _explained(fault: str, keys: str) -> str:
         hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(known)}."
         return f"there is no key {match[1]!r:.50}. {hint}"
     if match := re.fullmatch(r"Object missing required field `(.*)`", fault):
-        return f"the key {match[1]} is missing. See docs/importing.md."
+        return f"the key {match[1]} is missing. See docs/own-model.md, or give --examples."
     if fault.startswith("Invalid enum value"):
         known = [str(v) for k in kinds if isinstance(k, inspect.LiteralType) for v in k.values]
         return f"{fault.removeprefix('Invalid enum value '):.50} is not one of {', '.join(known)}."

@@ -2,11 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
 
-from rnnserve_export.importers.pytorch.map_file import Directions, FirstState, LinearName, Map
+from rnnserve_export.importers.pytorch.map_file import (
+    Directions,
+    FirstState,
+    LinearName,
+    Map,
+    Stack,
+)
 from rnnserve_export.importers.pytorch.modules import Modules
 from rnnserve_models.spec import (
     Array,
@@ -14,9 +22,12 @@ from rnnserve_models.spec import (
     Bridge,
     Cell,
     DecoderLayer,
+    Dense,
+    EncoderLayer,
     Feature,
     Linear,
     ModelSpec,
+    Norm,
     Projection,
     Readout,
     Summary,
@@ -28,6 +39,18 @@ _DECODER_INPUTS: dict[Wiring, list[tuple[str, ...]]] = {
     "luong": [("embedding",), ("embedding", "feed")],
     "conditional": [("embedding",)],
 }
+
+
+@lru_cache(maxsize=16)
+def _merge_matrix(directions: Directions, size: int) -> Array:
+    shares: dict[Directions, list[list[float]]] = {
+        "sum": [[1, 1]],
+        "mean": [[0.5, 0.5]],
+        "forward": [[1, 0]],
+        "backward": [[0, 1]],
+        "reversed": [[0, 1], [1, 0]],
+    }
+    return np.kron(shares[directions], np.eye(size)).astype(np.float32)
 
 
 def build_spec(plan: Map, modules: Modules) -> ModelSpec:
@@ -43,48 +66,119 @@ class _Builder:
         if any(layer.backward for layer in decoder):
             raise self._error("decoder.rnn", "it is bidirectional, which a decoder cannot be.")
         self._cells = [layer.forward for layer in decoder]
-        self._embedding = modules.embedding(
-            "decoder.embedding", plan.decoder.embedding, plan.decoder.embedding_scale
-        )
+        self._embedding = self._table("decoder", plan.decoder)
         top = len(self._encoder) - 1
         # From the spec's `[forward; backward]` to what the model's own code passes on.
         self._merge = self._merging("encoder.directions", plan.encoder.directions, top)
-        values = self._encoder[top].size if self._merge is None else len(self._merge)
+        memory = self._encoder[top].size if self._merge is None else len(self._merge)
+        self._merged = {
+            "memory",
+            "key",
+            "context",
+        }  # the parts that the merge has to be folded into
         self._sizes = {
             "embedding": int(self._embedding.shape[1]),
-            "context": values,
-            "key": values,
+            "memory": memory,
+            "context": memory,
+            "key": memory,
             "state": self._cells[-1].size,
             "query": self._cells[0 if plan.decoder.wiring == "conditional" else -1].size,
         }
 
     def spec(self) -> ModelSpec:
         encoder, decoder = self._plan.encoder, self._plan.decoder
+        projection, value = self._encoder_projection(), self._value()
         readout, output = self._output()
         self._sizes["feed"] = output.inputs
-        cells = [self._first_cell(), *self._cells[1:]]
+        if decoder.feed == "context":
+            self._sizes["feed"] = self._sizes["context"]
+            self._merged |= {"feed"} if "context" in self._merged else set()
+        first_cell, combining = self._first_cell()
+        cells = [first_cell, *self._cells[1:]]
+        source_embedding = self._table("encoder", encoder)
+        layers = [self._decoder_layer(index, cell) for index, cell in enumerate(cells)]
+        sizes = [self._sizes["embedding"], *(cell.size for cell in cells)]
+        passed_on = zip(layers, self._passing_on("decoder", decoder, sizes), strict=True)
         return ModelSpec(
-            source_embedding=self._modules.embedding(
-                "encoder.embedding", encoder.embedding, encoder.embedding_scale
-            ),
-            encoder=self._encoder,
+            source_embedding=source_embedding,
+            encoder=self._encoder_layers(source_embedding.shape[1]),
             target_embedding=self._embedding,
-            decoder=tuple(self._decoder_layer(index, cell) for index, cell in enumerate(cells)),
-            attention=self._attention(),
+            decoder=tuple(replace(each, residual=r, norm=n) for each, (r, n) in passed_on),
+            attention=replace(self._attention(), value=value),
             wiring=decoder.wiring,
             readout=readout,
             output=output,
             input_feeding="feed" in decoder.input,
+            feed="context" if decoder.feed == "context" else "readout",
             context_cell=self._context_cell(),
+            encoder_projection=projection,
+            decoder_projection=combining,
         )
+
+    def _table(self, key: str, stack: Stack) -> Array:
+        return self._modules.embedding(
+            f"{key}.embedding", stack.embedding, stack.embedding_scale, stack.embedding_activation
+        )
+
+    def _norm(self, key: str, name: str | None) -> Norm | None:
+        return None if name is None else self._modules.norm(key, name, self._plan.norm_epsilon)
+
+    def _passing_on(
+        self, key: str, stack: Stack, sizes: list[int]
+    ) -> list[tuple[bool, Norm | None]]:
+        """Each layer's residual and norm. `sizes` are of the stack's input and of each layer."""
+        residuals, norms, count = stack.residual, stack.norm, len(sizes) - 1
+        if isinstance(residuals, bool):
+            residuals = tuple(residuals and below == size for below, size in pairwise(sizes))
+            if stack.residual and not any(residuals):
+                raise self._error(f"{key}.residual", "no layer's input has the size of its output.")
+        if not isinstance(norms, tuple):
+            norms = (*[None] * (count - 1), norms)
+        if {len(residuals), len(norms)} != {count}:
+            raise self._error(key, f"list a residual or a norm for each of the {count} layers.")
+        return [(r, self._norm(f"{key}.norm", n)) for r, n in zip(residuals, norms, strict=True)]
+
+    def _encoder_layers(self, inputs: int) -> tuple[EncoderLayer, ...]:
+        plan, sizes = self._plan.encoder, [layer.size for layer in self._encoder]
+        h, c = (
+            self._modules.states(f"encoder.{key}", name, sizes) if name else [None] * len(sizes)
+            for key, name in (
+                ("first_state", plan.first_state),
+                ("first_cell_state", plan.first_cell_state),
+            )
+        )
+        passing = self._passing_on("encoder", plan, [inputs, *sizes])
+        if self._merge is not None and passing[-1] != (False, None):
+            raise self._error("encoder.directions", "only concat goes with a residual or a norm.")
+        return tuple(
+            replace(layer, first_h=h[i], first_c=c[i], residual=passing[i][0], norm=passing[i][1])
+            for i, layer in enumerate(self._encoder)
+        )
+
+    def _encoder_projection(self) -> Dense | None:
+        key, plan = "encoder.projection", self._plan.encoder
+        if (linear := self._optional(key, plan.projection)) is None:
+            return None
+        linear = self._reading(key, linear, ["memory"], ["memory"])
+        self._sizes |= dict.fromkeys(["key", "context"], linear.outputs)
+        self._merged.clear()
+        return Dense(linear, plan.projection_activation)
+
+    def _value(self) -> Linear | None:
+        key = "attention.value"
+        if (linear := self._optional(key, self._plan.attention.value)) is None:
+            return None
+        linear = self._reading(key, linear, ["key"], ["key"])
+        self._sizes["context"] = linear.outputs
+        self._merged.discard("context")
+        return linear
 
     def _merging(self, key: str, directions: Directions, layer: int) -> Array | None:
         if directions == "concat":
             return None
         if self._encoder[layer].backward is None:
             raise self._error(key, "the encoder has only one direction. Leave this key out.")
-        kept = {"sum": [1, 1], "forward": [1, 0], "backward": [0, 1]}[directions]
-        return np.kron([kept], np.eye(self._encoder[layer].forward.size)).astype(np.float32)
+        return _merge_matrix(directions, self._encoder[layer].forward.size)
 
     def _reading(
         self, key: str, linear: Linear, given: Sequence[str], wanted: Sequence[str]
@@ -97,19 +191,23 @@ class _Builder:
         if len(set(given)) < len(given):
             raise self._error(key, "a part is listed twice.")
         blocks = dict(zip(given, np.hsplit(linear.weight, np.cumsum(sizes)[:-1]), strict=True))
-        if self._merge is not None and (merged := blocks.keys() & {"context", "key"}):
+        if self._merge is not None and (merged := blocks.keys() & self._merged):
             blocks |= {part: blocks[part] @ self._merge for part in merged}
         elif tuple(given) == tuple(wanted):
             return linear  # which may be tied to an embedding
         return Linear(np.hstack([blocks[part] for part in wanted]), linear.bias)
 
-    def _first_cell(self) -> Cell:
-        given, wiring, cell = self._plan.decoder.input, self._plan.decoder.wiring, self._cells[0]
+    def _first_cell(self) -> tuple[Cell, Dense | None]:
+        """The cell, and any layer that combines the inputs for it."""
+        plan, cell = self._plan.decoder, self._cells[0]
+        given, wiring = plan.input, plan.wiring
+        combining = self._optional("decoder.projection", plan.projection)
         for wanted in _DECODER_INPUTS[wiring]:
             if sorted(given) == sorted(wanted):
-                return replace(
-                    cell, input=self._reading("decoder.input", cell.input, given, wanted)
-                )
+                reader = self._reading("decoder.input", combining or cell.input, given, wanted)
+                if combining is None:
+                    return replace(cell, input=reader), None
+                return cell, Dense(reader, plan.projection_activation)
         choices = " or ".join(f"[{', '.join(parts)}]" for parts in _DECODER_INPUTS[wiring])
         raise self._error("decoder.input", f"{wiring} wiring reads {choices}, in any order.")
 
@@ -135,9 +233,14 @@ class _Builder:
         return DecoderLayer(cell, first_h, self._bridge(key, decoder.first_cell_state, "c", index))
 
     def _bridge(self, key: str, first: FirstState, kind: Literal["h", "c"], index: int) -> Bridge:
+        if (first.tensor is not None) != (first.source == "learned"):
+            raise self._error(key, "a learned state needs the key tensor, and no other has it.")
+        if first.source in ("zeros", "learned") and first.linear is not None:
+            raise self._error(key, f"a state from {first.source} takes no linear layer.")
+        if first.tensor is not None:
+            sizes = [cell.size for cell in self._cells]
+            return Bridge(learned=self._modules.states(key, first.tensor, sizes)[index])
         if first.source == "zeros":
-            if first.linear is not None:
-                raise self._error(key, "a state of zeros takes no linear layer.")
             return Bridge()
         layer = index if first.source == "same_layer" else len(self._encoder) - 1
         directions = first.directions
@@ -210,7 +313,9 @@ class _Builder:
                 query = self._reading("attention.query", query, ["query"], ["query"])
             if key is not None:
                 return query, self._reading("attention.key", key, ["key"], ["key"])
-            return query, None if self._merge is None else Linear(self._merge)
+            return query, Linear(
+                self._merge
+            ) if self._merge is not None and "key" in self._merged else None
         if plan.query or plan.key:
             raise self._error("attention", "give either 'fused', or 'query' and 'key'.")
         if sorted(plan.input or ()) != ["key", "query"]:
@@ -242,9 +347,15 @@ class _Builder:
         hidden = self._optional("output.hidden", plan.hidden)
         if (hidden is None) != (plan.activation is None):
             raise self._error("output", "give both 'hidden' and its 'activation', or neither.")
-        if hidden is not None and plan.activation is not None:
+        if hidden is not None:
             hidden = self._reading("output.input", hidden, plan.input, plan.input)
-            return Readout((Projection(plan.input, hidden),), plan.activation), output
-        if "feed" in self._plan.decoder.input:
+        if "context" in plan.residual and self._merge is not None and "context" in self._merged:
+            raise self._error("output.residual", "context goes only with 'directions: concat'.")
+        if hidden is None and self._merge is not None and (plan.norm or plan.residual):
+            raise self._error("output", "a norm or residual needs hidden, or 'directions: concat'.")
+        if hidden is not None or plan.residual or plan.norm:
+            terms, norm = (Projection(plan.input, hidden),), self._norm("output.norm", plan.norm)
+            return Readout(terms, plan.activation or "none", plan.residual, norm), output
+        if "feed" in self._plan.decoder.input and self._plan.decoder.feed == "hidden":
             raise self._error("decoder.input", "feed is the output of output.hidden. Add that key.")
         return plan.input, self._reading("output.input", output, plan.input, plan.input)

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from rnnserve.api.errors import CheckpointError
-from rnnserve_export.importers.pytorch.map_file import LinearName, Map, map_error
+from rnnserve_export.importers.pytorch.map_file import LinearName, map_error
 from rnnserve_export.importers.weights import Weights
 from rnnserve_export.readers.checkpoint import CheckpointFile
 from rnnserve_export.readers.tensor_names import named_tensors
-from rnnserve_models.spec import Array, EncoderLayer, Linear
+from rnnserve_models.spec import ACTIVATIONS, Activation, Array, EncoderLayer, Linear, Norm
 
 # The gain and the direction, as each of torch's two `weight_norm` functions names them.
 _WEIGHT_NORMS = (
@@ -22,26 +22,44 @@ _WEIGHT_NORMS = (
 
 
 class Modules:
-    def __init__(self, checkpoint: CheckpointFile, plan: Map, path: Path) -> None:
+    def __init__(self, checkpoint: CheckpointFile, under: str | None, path: Path) -> None:
         self._path = path
         tensors = named_tensors(checkpoint.content)
-        if plan.under:
-            start = f"{plan.under.rstrip('.')}."
+        if under:
+            start = f"{under.rstrip('.')}."
             tensors = {n.removeprefix(start): t for n, t in tensors.items() if n.startswith(start)}
             if not tensors:
                 raise self.error("under", f"no tensor in {checkpoint.path} starts with {start!r}.")
-        self._tensors = tensors
+        self.tensors = tensors
         self._weights = Weights(tensors, checkpoint.path)
-        self._weights.discard(*plan.ignore, *(f"{name}.*" for name in plan.ignore))
-        self._taken: list[Array] = []
+        self._taken: dict[int, Array] = {}
+        self._tables: dict[tuple[str, float, Activation], Array] = {}
 
     def error(self, key: str, fault: str) -> CheckpointError:
         return map_error(self._path, key, fault)
 
-    def embedding(self, key: str, name: str, scale: float) -> Array:
+    def embedding(self, key: str, name: str, scale: float, activation: Activation) -> Array:
+        if (name, scale, activation) not in self._tables:
+            with self._reading(key):
+                table = self._weight(name, 2)
+            table = table if scale == 1 else table * np.float32(scale)
+            self._tables[name, scale, activation] = ACTIVATIONS[activation](table)
+        return self._tables[name, scale, activation]
+
+    def norm(self, key: str, name: str, epsilon: float) -> Norm:
+        gain = self.vector(key, name)
+        bias = self._weights.optional(f"{name}.bias", 1)
+        return Norm(gain, np.zeros_like(gain) if bias is None else bias, epsilon)
+
+    def states(self, key: str, name: str, sizes: list[int]) -> list[Array]:
+        """A learned first state for each layer, from one tensor for all of them or for each."""
         with self._reading(key):
-            table = self._weight(name, 2)
-        return table if scale == 1 else table * np.float32(scale)
+            values = self._weight(name, None).reshape(-1)
+        if len(values) == sum(sizes):
+            return np.split(values, np.cumsum(sizes)[:-1])
+        if any(size not in (len(values), 2 * len(values)) for size in sizes):
+            raise self.error(key, f"{name} has {len(values)} values, for states of {sizes}.")
+        return [np.resize(values, size) for size in sizes]
 
     def linear(self, key: str, name: LinearName) -> Linear:
         with self._reading(key):
@@ -79,14 +97,16 @@ class Modules:
                     raise self._missing(name, "GRU or LSTM", (".weight_ih", ".weight_ih_l0"))
         return tuple(layers)
 
-    def finish(self) -> None:
+    def finish(self, ignored: tuple[str, ...]) -> None:
         """A tied tensor is saved under each of its names, and the map needs only one of them."""
-        matrices = [array for array in self._taken if array.ndim == 2]
-        for name, tensor in self._tensors.items():
+        self._weights.discard(*ignored, *(f"{name}.*" for name in ignored))
+        matrices = [array for array in self._taken.values() if array.ndim == 2]
+        for name, tensor in self.tensors.items():
             if tensor.dtype.kind == "f" and any(np.array_equal(tensor, m) for m in matrices):
                 self._weights.take(name)
         self._weights.finish(
-            f"Name them in {self._path}, or list them under 'ignore' if decoding does not use them."
+            f"A model without them gives wrong output, so find their place in {self._path}. "
+            "--examples can work it out."
         )
 
     @contextmanager
@@ -109,8 +129,8 @@ class Modules:
                     return np.asarray(gain * direction / length, np.float32)
         for full_name in (name, f"{name}.weight"):
             if full_name in self._weights:
-                self._taken.append(self._weights.take(full_name, axes))
-                return self._taken[-1]
+                array = self._weights.take(full_name, axes)
+                return self._taken.setdefault(id(array), array)
         raise self._missing(name, "layer or tensor", (".weight", ""))
 
     def _missing(self, name: str, what: str, endings: tuple[str, ...]) -> CheckpointError:

@@ -1,0 +1,1 @@
+"""Works out a map from examples of what the model's own code makes of some text."""
