@@ -151,7 +151,8 @@ class Roles:
 
     def _vectors_of(self, draft: Draft, key: str, *sizes: int) -> Iterator[Draft]:
         for name, size in self._vectors.items():
-            if size in sizes and name not in draft.roles:
+            is_layer = f"{name}.bias" in self._tensors
+            if size in sizes and name not in draft.roles and (key == "attention.v" or not is_layer):
                 yield self._take(draft, key, name)
 
     def _recurrent(self, draft: Draft) -> Iterator[Draft]:

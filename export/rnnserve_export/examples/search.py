@@ -4,6 +4,7 @@ Most wrong choices only make a model worse, so each can be put right on its own.
 it useless are tried together first, and pairs of changes lead out of a dead end.
 """
 
+import math
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import combinations, islice, product
 
+from rnnserve_export.examples.choices import Option
 from rnnserve_export.examples.networks import Layout
 from rnnserve_export.examples.texts import Texts
 from rnnserve_export.examples.trials import Candidate, Trials
@@ -20,7 +22,7 @@ _Move = tuple[str, float, Callable[[Candidate], Candidate]]
 
 _SECONDS, _MOST_TRIALS = 40, 12_000  # after either, the nearest candidate so far is the answer
 _USUAL = 2.0  # moves up to this cost are tried first
-_FAMILIES, _NEAR_LAYOUTS, _PAIRS, _PLAINER = 10, 50, 400, 8
+_ROUNDS, _FAMILIES, _NEAR_LAYOUTS, _PAIRS, _PLAINER = 30, 10, 50, 200, 8
 # If one of these differs, the decoder cannot even continue a sentence.
 _FAMILY_KEYS = ("embedding", "rnn", "wiring", "feed", "decoder.projection", "output.", "under")
 
@@ -34,19 +36,25 @@ class Search:
         self._on_trial = on_trial
         self._deadline = time.monotonic() + _SECONDS
         self._flawless: dict[str, Candidate] = {}
+        self._climbed: set[str] = set()
+        self._stuck: set[str] = set()  # peaks whose pairs of changes have been tried
+        self._near: dict[Layout, list[Layout]] = {}
         self._best = self._started(layouts[0])
 
     def run(self) -> Candidate:
-        for start in self._starts():
-            peak = self._climb(start)
-            while peak is self._best and not self._is_over and (out := self._pair_move(peak)):
-                peak = self._climb(out)
+        for starts in self._rounds():
+            peaks = []
+            for start in starts:
+                if not self._is_over:
+                    peaks.append(self._climb(start, _USUAL))
+            if peaks:
+                self._escape(min(peaks, key=self._trials.rank))
             while not self._misses(self._best):
                 self._simplify()
                 self._trials.full_score(self._best)
                 if not self._misses(self._best):
                     break
-                self._climb(self._best)  # the other lines and tokens had more to tell
+                self._escape(self._best)  # the other lines and tokens had more to tell
             if self._is_over:
                 break
         return self._best
@@ -71,7 +79,7 @@ class Search:
         trials, bar = self._trials, self._trials.rank(other)
         rank = trials.rank(candidate, bar[0])
         if not rank[0]:
-            self._flawless[repr(trials.content(candidate))] = candidate
+            self._flawless[candidate.name] = candidate
         is_better = rank < (bar[0], bar[1] - 1e-4)
         if is_better and trials.rank(candidate) < trials.rank(self._best):
             self._best = candidate
@@ -83,38 +91,48 @@ class Search:
         source = self._texts.readings("source", layout.source_size)[0]
         return Candidate(layout, source, self._texts.readings("target", layout.target_size)[0])
 
-    def _starts(self) -> Iterator[Candidate]:
+    def _rounds(self) -> Iterator[list[Candidate]]:
+        """Places to climb from. Later rounds keep what the best so far has learned of the text."""
         families: dict[str, Layout] = {}
         for layout in self._layouts:
             keys = sorted(k for k in layout.part.keys if any(each in k for each in _FAMILY_KEYS))
             families.setdefault(repr([(key, layout.part.keys[key]) for key in keys]), layout)
-        leaders = list(families.values())
-        for at in range(0, len(leaders), _FAMILIES):
-            seeds = [self._seed(layout) for layout in leaders[at : at + _FAMILIES]]
-            yield from sorted(seeds, key=self._trials.rank)[: 3 if at else 5]
-        dice = random.Random(0)
-        for _ in range(60):  # a few changes at random, from the nearest so far
-            start = self._best
-            for _ in range(3):
-                if moves := [move for move in self._moves(start) if move[1] <= _USUAL]:
-                    start = dice.choice(moves)[2](start)
-            yield start
+        leaders, dice = list(families.values()), random.Random(0)
+        for number in range(_ROUNDS):
+            best = self._best
+            picks = {name: best.chosen[name] for name in (*best.source.axes, *best.target.axes)}
+            if number % 2 == 0 and number:
+                picks = {"padding": dice.choice(best.axes["padding"][:9])}
+            layouts = leaders[: _FAMILIES * (1 + number // 2)]
+            if number > 1:
+                layouts = dice.sample(layouts, min(len(layouts), _FAMILIES - 3))
+                layouts += dice.choices(self._layouts[:_NEAR_LAYOUTS], k=3)
+            seeds = [self._seed(layout, picks) for layout in layouts]
+            fresh = [seed for seed in seeds if seed.name not in self._climbed]
+            yield sorted(fresh, key=self._trials.rank)[:4]
 
-    def _seed(self, layout: Layout) -> Candidate:
-        best = first = self._started(layout)
+    def _seed(self, layout: Layout, picks: dict[str, Option]) -> Candidate:
+        best = first = self._started(layout).picking(picks)
         names = [name for name in ("decoder input", "output input") if name in first.axes]
         targets = self._texts.readings("target", layout.target_size)
         for target, options in product(targets, product(*(first.axes[name] for name in names))):
             tried = replace(first, target=target).picking(dict(zip(names, options, strict=True)))
-            if not self._is_out_of_time and self._beats(tried, best):
+            if not self._is_over and self._beats(tried, best):
                 best = tried
         return best
 
-    def _climb(self, at: Candidate) -> Candidate:
+    def _escape(self, at: Candidate) -> None:
+        at = self._climb(at)
+        while not self._is_over and at.name not in self._stuck:
+            self._stuck.add(at.name)
+            at = self._climb(self._pair_move(at) or at)
+
+    def _climb(self, at: Candidate, oddest: float = math.inf) -> Candidate:
+        self._climbed.add(at.name)
         if self._trials.rank(at) < self._trials.rank(self._best):
             self._best = at
         for _ in range(40):
-            moves = list(self._moves(at))
+            moves = [move for move in self._moves(at) if move[1] <= oddest]
             usual = self._sweep(at, (move for move in moves if move[1] <= _USUAL))
             moved = usual if usual is not at else self._sweep(at, moves)
             if moved is at:
@@ -146,7 +164,7 @@ class Search:
                 self._climb(self._best)
 
     def _pair_move(self, at: Candidate) -> Candidate | None:
-        moves = [move for move in self._moves(at) if move[1] <= 2 * _USUAL and move[0] != "length"]
+        moves = [move for move in self._moves(at) if move[1] <= 2 * _USUAL]
         pairs = [(a, b) for a, b in combinations(moves, 2) if a[0] != b[0]]
         # A change that is right but not enough does little harm, so the mildest come first.
         harm = {
@@ -165,7 +183,7 @@ class Search:
     def _moves(self, at: Candidate) -> Iterator[_Move]:
         here = at.layout
         sizes = (here.source_size, here.target_size)
-        near = [
+        near = self._near[here] = self._near.get(here) or [
             layout
             for layout in self._layouts
             if layout is not here
@@ -181,13 +199,16 @@ class Search:
         for reading in self._texts.readings("target", sizes[1]):
             if reading is not at.target:
                 yield "target vocabulary", 1, partial(replace, target=reading)
-        is_padded = "padding" in self._trials.content(at)["source"]
+        padding = self._trials.content(at)["source"].get("padding")
         for name, options in at.axes.items():
-            for option in options if is_padded or name != "length" else ():
+            for option in options if padding or name != "length" else ():
                 if option is not at.chosen[name]:
                     picks = {name: option}
                     if name == "padding":  # with the length that it comes with
                         picks["length"] = at.axes["length"][0]
-                    yield name, option.cost, partial(Candidate.picking, picks=picks)
+                    cost = option.cost
+                    if name == "length" and option.keys:
+                        cost = abs(option.keys["source.padding.length"] - padding["length"]) / 2
+                    yield name, cost, partial(Candidate.picking, picks=picks)
                     if name == "padding" and at.chosen["length"].keys:
                         yield name, option.cost, partial(Candidate.picking, picks={name: option})

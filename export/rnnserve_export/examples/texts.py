@@ -220,7 +220,7 @@ class Texts:
             200,
             256,
         ]
-        lengths = {None: 0.0} | {length: 2.1 + 0.2 * bool(length % 5) for length in exact}
+        lengths = {None: 0.0} | {length: 0.1 + 0.2 * bool(length % 5) for length in exact}
         return {"padding": kinds, "length": values_of("source.padding.length", lengths)}
 
     @cached_property

@@ -1,9 +1,9 @@
 """Scores a candidate map by how many of the examples' tokens are not its top choice."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from rnnserve_models.validation import SpecError
 # The search works on this much, and takes in more of either when it proves too little.
 _FIRST_LINES, _FIRST_TOKENS = 40, 400
 _BATCH = 64
+_HANDICAP = 0.04
 _CUT = 2.0  # the cost of explaining an output by a length limit
 
 
@@ -47,7 +48,7 @@ class Candidate:
             for name, options in self.axes.items()
         }
 
-    @property
+    @cached_property
     def cost(self) -> float:
         return (
             self.layout.part.cost
@@ -56,10 +57,14 @@ class Candidate:
             + sum(o.cost for o in self.chosen.values())
         )
 
-    @property
+    @cached_property
     def keys(self) -> Keys:
         every: list[Part | Option] = [*self.parts, *self.chosen.values()]
         return {key: value for each in every for key, value in each.keys.items()}
+
+    @cached_property
+    def name(self) -> str:
+        return repr(self.keys)
 
     def picking(self, picks: dict[str, Option]) -> "Candidate":
         return replace(self, picks=self.picks | picks)
@@ -80,24 +85,26 @@ class Trials:
         self._lines = list(range(min(len(lines), _FIRST_LINES)))
         self._rivals: set[int] = set()  # tokens that have won over an example's own
         self._scores: dict[object, Score] = {}
-        self._codecs: dict[str, Codec] = {}  # the last few
+        self._encoders: dict[str, Callable[[str], list[int]]] = {}  # the last few
         self.count = 0
         self.fault: Exception | None = None  # why the first candidate that failed did
 
     def content(self, candidate: Candidate) -> dict[str, Any]:
         return nested(candidate.keys | self._given)
 
-    def rank(self, candidate: Candidate, most: float = math.inf) -> tuple[float, float]:
-        """Lower is better. Past `most` misses it gives up. Likelihood only breaks ties."""
-        score = self.score(candidate, most)
-        # A wrong map can be surer than the right one, so being usual counts for more.
+    def rank(self, candidate: Candidate, bar: float = math.inf) -> tuple[float, float]:
+        """Lower is better. It gives up once the first figure has passed `bar`.
+
+        An unusual choice must earn its place with fewer misses. Likelihood only breaks ties, and
+        counts for little among maps with no miss, since a wrong one can be the surest.
+        """
+        handicap = 1 + _HANDICAP * candidate.cost
+        score = self.score(candidate, bar / handicap + 1e-6)
         surprise = -score.log_likelihood / (1 if score.misses else score.tokens)
-        return score.misses, candidate.cost + _CUT * bool(score.cut_at) + surprise
+        return score.misses * handicap, candidate.cost + _CUT * bool(score.cut_at) + surprise
 
     def score(self, candidate: Candidate, most: float = math.inf) -> Score:
-        content = self.content(candidate)
-        key = repr(content)
-        known = self._scores.get(key)
+        known = self._scores.get(key := candidate.name)
         if known is None or (known.gave_up and known.misses <= most):
             self.count += 1
             size, outputs = candidate.layout.target_size, candidate.target.outputs
@@ -136,11 +143,11 @@ class Trials:
 
     def start(self, candidate: Candidate, lines: Sequence[str], columns: Ids | None = None) -> Step:
         plan, vocabulary = self.plan(candidate), candidate.source.vocabulary
-        if (codec := self._codecs.pop(key := repr(plan.source), None)) is None:
+        if (encode := self._encoders.pop(key := repr(plan.source), None)) is None:
             side = vocabulary.side(plan.source)
-            codec = Codec(side.tokenizer, side.tokens, side.subwords)
-        self._codecs = dict([*list(self._codecs.items())[-3:], (key, codec)])
-        sources = [codec.encode(line) or [0] for line in lines]
+            encode = cache(Codec(side.tokenizer, side.tokens, side.subwords).encode)
+        self._encoders = dict([*list(self._encoders.items())[-7:], (key, encode)])
+        sources = [encode(line) or [0] for line in lines]
         return self._network.start(plan, vocabulary, sources, columns)
 
     def _forced(

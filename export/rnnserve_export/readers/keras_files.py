@@ -61,7 +61,7 @@ def _opened(stream: IO[bytes]) -> Iterator[Any]:
         with h5py.File(stream, "r") as file:
             yield file
     except (OSError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-        raise ValueError(f"it is not laid out as Keras saves a model ({error!s:.100})") from None
+        raise ValueError(f"its HDF5 is not a Keras model's ({error!s:.100})") from None
 
 
 def _variables(group: Any, room: int) -> Iterator[Any]:

@@ -96,7 +96,7 @@ def test_verify_files_of_different_lengths_stop_before_the_export(rnnserve, tmp_
         (["absent.pt"], "there is no checkpoint at absent.pt"),
         ([ROOT / "LICENSE"], "LICENSE is not a checkpoint"),
         (["demo", "--vocabulary", ROOT / "LICENSE"], "holds its own config and vocabularies"),
-        ([OPENNMT, "--beam", "5"], "apply to --verify only"),
+        ([OPENNMT, "--beam", "5"], "apply to --verify and"),
         ([OPENNMT, "--precision", "fp8"], "'fp8' is not one of"),
         ([OPENNMT, "--subword-model", ROOT / "LICENSE"], "neither a whole SentencePiece model"),
         ([OPENNMT, "--tokenizer-option", "mode"], "is not KEY=VALUE"),

@@ -94,7 +94,7 @@ def test_a_training_checkpoint_with_its_optimiser_and_vocabulary(model, tmp_path
 
 def test_an_unmapped_weight_is_an_error_until_it_is_ignored(model, tmp_path):
     torch.save(model.state_dict() | {"gate.weight": torch.ones(2, 2)}, tmp_path / "model.pt")
-    with pytest.raises(CheckpointError, match=r"not used: gate\.weight.*'ignore'"):
+    with pytest.raises(CheckpointError, match=r"not used: gate\.weight.*wrong output.*--examples"):
         import_checkpoint(tmp_path)
     edit_map(tmp_path, "source:", "ignore: [gate]\nsource:")
     assert_same_model(import_checkpoint(tmp_path), model)
@@ -135,6 +135,8 @@ def test_stray_white_space_and_a_column_of_counts(model, tmp_path):
     (tmp_path / "source.txt").write_text("  \n".join(tokens(SOURCE)) + " \n \n")
     assert import_checkpoint(tmp_path).source.tokens == tokens(SOURCE)
     (tmp_path / "source.txt").write_text("".join(f"{token}\t7\n" for token in tokens(SOURCE)))
+    assert import_checkpoint(tmp_path).source.tokens == tokens(SOURCE)
+    (tmp_path / "source.txt").write_text("".join(f"{token}\tnoun\n" for token in tokens(SOURCE)))
     with pytest.raises(CheckpointError, match="has several columns"):
         import_checkpoint(tmp_path)
 
@@ -143,7 +145,7 @@ def test_stray_white_space_and_a_column_of_counts(model, tmp_path):
     ("old", "new", "message"),
     [
         ("wiring:", "wirng:", "decoder: there is no key 'wirng'. Did you mean wiring?"),
-        ("rnn: encoder", "rnn: encoder, size: 3", "The keys are embedding, embedding_scale, rnn"),
+        ("rnn: encoder", "rnn: encoder, size: 3", "The keys are embedding, embedding_scale,"),
         ("  input: [embedding, context]\n", "", "decoder: the key input is missing"),
         ("bahdanau", "loung", "decoder.wiring: 'loung' is not one of bahdanau, conditional, luong"),
         ("[state, context,", "[hidden, context,", "'hidden' is not one of context, embedding, st"),
@@ -175,5 +177,5 @@ def test_a_mistake_in_the_map_is_explained(old, new, message, model, tmp_path):
 
 def test_without_a_map_the_error_says_how_to_write_one(model, tmp_path):
     (tmp_path / "model.yaml").unlink()
-    with pytest.raises(CheckpointError, match=r"rnnserve inspect.*--config"):
+    with pytest.raises(CheckpointError, match=r"--examples.*--config"):
         import_checkpoint(tmp_path)

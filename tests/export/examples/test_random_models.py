@@ -1,0 +1,51 @@
+"""MODELS=200 draws more of them, and FIRST_MODEL others."""
+
+import os
+import time
+
+import torch
+
+from rnnserve import InputError, Options, Translator
+from rnnserve_export.examples.recovery import recover
+from rnnserve_export.importers.base import Overrides
+from rnnserve_export.importers.detection import open_checkpoint
+from rnnserve_export.pipeline import export_bundle
+from tests.export.examples.textbook import Owner
+
+FIRST = int(os.environ.get("FIRST_MODEL", "0"))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("MODELS", "20")))
+
+
+def outcome(seed, folder):
+    owner = Owner(seed)
+    owner.save(folder / "model")
+    shown, unseen = owner.examples(30), owner.examples(100)
+    started = time.monotonic()
+    checkpoint = open_checkpoint(folder / "model", Overrides())
+    found = recover(checkpoint, Overrides(), shown, options=Options())
+    verdict, wrong = "refused", len(found.differences)
+    if not found.differences:
+        export_bundle(found.imported, folder / "bundle", compare=False)
+        with Translator(folder / "bundle", threads=1) as translator:
+            wrong = sum(said(translator, source) != output for source, output in unseen)
+        # Only a warning of another map counts: nearly every export has one about its normaliser.
+        is_warned = any("also allow" in warning for warning in found.warnings)
+        verdict = "recovered" if wrong <= 1 else "warned" if is_warned else "wrong"
+    print(seed, verdict, wrong, f"{time.monotonic() - started:.0f} s", flush=True)
+    if verdict != "recovered":
+        print(vars(owner.d), found.map, *found.warnings, sep="\n")
+    return verdict
+
+
+def said(translator, source):
+    try:
+        return translator.translate([source])[0].text
+    except InputError as error:
+        return error
+
+
+def test_maps_of_random_textbook_models_are_recovered(tmp_path):
+    torch.set_num_threads(1)
+    verdicts = [outcome(seed, tmp_path / str(seed)) for seed in SEEDS]
+    assert "wrong" not in verdicts
+    assert verdicts.count("recovered") >= 0.95 * len(verdicts)
