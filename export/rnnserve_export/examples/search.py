@@ -20,9 +20,10 @@ from rnnserve_export.examples.trials import Candidate, Trials
 # A change, with the name of what it changes and how unusual the result is.
 _Move = tuple[str, float, Callable[[Candidate], Candidate]]
 
-_SECONDS, _MOST_TRIALS = 40, 12_000  # after either, the nearest candidate so far is the answer
+_SECONDS, _MOST_TRIALS = 40, 30_000  # after either, the nearest candidate so far is the answer
 _USUAL = 2.0  # moves up to this cost are tried first
-_ROUNDS, _FAMILIES, _NEAR_LAYOUTS, _PAIRS, _PLAINER = 30, 10, 50, 200, 8
+_ROUNDS, _FAMILIES, _DRAWS = 60, 10, 150
+_NEAR_LAYOUTS, _PAIRS, _PLAINER = 50, 200, 8
 # If one of these differs, the decoder cannot even continue a sentence.
 _FAMILY_KEYS = ("embedding", "rnn", "wiring", "feed", "decoder.projection", "output.", "under")
 
@@ -100,20 +101,42 @@ class Search:
         leaders, dice = list(families.values()), random.Random(0)
         for number in range(_ROUNDS):
             best = self._best
-            picks = {name: best.chosen[name] for name in (*best.source.axes, *best.target.axes)}
-            if number % 2 == 0 and number:
-                picks = {"padding": dice.choice(best.axes["padding"][:9])}
-            layouts = leaders[: _FAMILIES * (1 + number // 2)]
-            if number > 1:
-                layouts = dice.sample(layouts, min(len(layouts), _FAMILIES - 3))
-                layouts += dice.choices(self._layouts[:_NEAR_LAYOUTS], k=3)
-            seeds = [self._seed(layout, picks) for layout in layouts]
-            fresh = [seed for seed in seeds if seed.name not in self._climbed]
-            yield sorted(fresh, key=self._trials.rank)[:4]
+            if number % 3:
+                seeds = [self._drawn(dice) for _ in range(_DRAWS)]
+            else:
+                picks = {name: best.chosen[name] for name in (*best.source.axes, *best.target.axes)}
+                layouts = leaders[number // 6 * _FAMILIES :][:_FAMILIES]
+                seeds = [self._seed(layout, picks) for layout in layouts]
+            fresh = {each.name: each for each in seeds if each.name not in self._climbed}
+            yield sorted(fresh.values(), key=self._rank_in_time)[:4]
+
+    def _rank_in_time(self, candidate: Candidate) -> tuple[float, float]:
+        return (math.inf, 0) if self._is_out_of_time else self._trials.rank(candidate)
+
+    def _drawn(self, dice: random.Random) -> Candidate:
+        """Each choice is the best's so far, or is drawn by how usual it is."""
+        weights = [math.exp(self._layouts[0].part.cost - each.part.cost) for each in self._layouts]
+        drawn = self._started(dice.choices(self._layouts, weights)[0])
+        picks = {}
+        for name, options in drawn.axes.items():
+            weights = [math.exp(-option.cost) for option in options]
+            if name in ("padding", "normaliser"):  # many options, of which the first is the usual
+                weights[0] = sum(weights)
+            if name in self._best.chosen and dice.random() < 0.3:
+                picks[name] = self._best.chosen[name]
+            elif name not in ("length", "unknown") and options[1:] and options[1].cost <= _USUAL:
+                usual = [
+                    w * (o.cost <= _USUAL or o is options[0])
+                    for w, o in zip(weights, options, strict=True)
+                ]
+                picks[name] = dice.choices(options, usual)[0]
+        return drawn.picking(picks)
 
     def _seed(self, layout: Layout, picks: dict[str, Option]) -> Candidate:
         best = first = self._started(layout).picking(picks)
-        names = [name for name in ("decoder input", "output input") if name in first.axes]
+        names = [
+            name for name in ("directions", "decoder input", "output input") if name in first.axes
+        ]
         targets = self._texts.readings("target", layout.target_size)
         for target, options in product(targets, product(*(first.axes[name] for name in names))):
             tried = replace(first, target=target).picking(dict(zip(names, options, strict=True)))
@@ -191,8 +214,7 @@ class Search:
             and len({name for name, _ in layout.roles.items() ^ here.roles.items()}) <= 2
         ]
         for place, layout in enumerate(near[:_NEAR_LAYOUTS]):
-            cost = 1 if place < 8 else 3
-            yield "roles", cost, partial(replace, layout=layout)
+            yield "roles", 1 if place < 8 else 3, partial(replace, layout=layout)
         for reading in self._texts.readings("source", sizes[0]):
             if reading is not at.source:
                 yield "source vocabulary", 1, partial(replace, source=reading)

@@ -252,5 +252,5 @@ def _special(tokens: Sequence[str], role: str, used: set[str]) -> dict[Any, floa
         if re.fullmatch(_NAMES[role], word) and not (token.isalpha() and len(token) == 1):
             costs[name] = 0 if _MARKED.fullmatch(token) else 0.4
         elif is_at_edge:
-            costs[name] = (1.5 if _MARKED.fullmatch(token) else 3) + 0.1 * min(index, 5)
+            costs[name] = (2.2 if _MARKED.fullmatch(token) else 3.5) + 0.1 * min(index, 5)
     return dict(sorted(costs.items(), key=lambda entry: entry[1])[:7]) or {0: 3}

@@ -8,6 +8,7 @@ import pickle
 import random
 import re
 import unicodedata
+from itertools import pairwise
 from types import SimpleNamespace
 
 import torch
@@ -223,7 +224,7 @@ class Owner:
         rows = [[self.start, *map(self.targets.index, output), self.end] for _, output in pairs]
         wanted = nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), padding_value=-100)
         total = 0
-        for given, following in zip(wanted, wanted[1:], strict=False):
+        for given, following in pairwise(wanted):
             logits, state = self.model.step(given.clamp(min=0), state, memory, hidden)
             total += nn.functional.cross_entropy(logits, following, reduction="sum")
         return total / len(pairs)
