@@ -62,3 +62,11 @@ def bundle_of(spec, folder, precision="fp32", rule="opennmt", **export):
 
 def tiny_bundle(folder, seed=0, precision="fp32", **fields):
     return bundle_of(tiny_spec(seed, **fields), folder, precision).path
+
+
+def write_examples(folder, pairs):
+    """The two files that --examples takes."""
+    files = [folder / "examples.source", folder / "examples.output"]
+    for file, lines in zip(files, zip(*pairs, strict=True), strict=True):
+        file.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return files

@@ -50,6 +50,7 @@ def main():
         "overload": [],
         "costly_requests": [],
         "loadtest_rate": [],
+        "map_search": [],
     }
     if unknown := set(args.names) - set(benchmarks):
         parser.error(f"no benchmark {unknown.pop()}; choose from {', '.join(benchmarks)}")

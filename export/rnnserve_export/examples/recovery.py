@@ -89,6 +89,10 @@ def recover(
         plain.append((source, output if ids is None or is_subword else codec.decode(ids)))
     differences = _decoded_differences(imported, plain)
     warnings = [] if differences else list(_warnings(trials, search, best))
+    if plan.decoding.max_length is None:
+        warnings.append(
+            "no example was cut at a length limit. If your code has one, give --max-length."
+        )
     return Recovered(_as_yaml(plan), imported, plain, differences, warnings)
 
 

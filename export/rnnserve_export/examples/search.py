@@ -63,7 +63,10 @@ class Search:
     def rivals(self) -> list[Candidate]:
         """The candidates that were tried and also reproduce the examples, likeliest first."""
         found = [each for each in self._flawless.values() if not self._trials.score(each, 0).misses]
-        return sorted(found, key=self._trials.rank)
+        # Many differ only where the examples never go, and one of each kind is enough.
+        ranked = sorted(found, key=self._trials.rank, reverse=True)
+        kinds = {round(self._trials.score(each).log_likelihood, 4): each for each in ranked}
+        return sorted(kinds.values(), key=self._trials.rank)
 
     @property
     def _is_out_of_time(self) -> bool:

@@ -96,11 +96,11 @@ class Trials:
         """Lower is better. It gives up once the first figure has passed `bar`.
 
         An unusual choice must earn its place with fewer misses. Likelihood only breaks ties, and
-        counts for little among maps with no miss, since a wrong one can be the surest.
+        is damped against the cost, since a wrong map can be the surest.
         """
         handicap = 1 + _HANDICAP * candidate.cost
         score = self.score(candidate, bar / handicap + 1e-6)
-        surprise = -score.log_likelihood / (1 if score.misses else score.tokens)
+        surprise = 3 * math.log(0.01 - score.log_likelihood)
         return score.misses * handicap, candidate.cost + _CUT * bool(score.cut_at) + surprise
 
     def score(self, candidate: Candidate, most: float = math.inf) -> Score:

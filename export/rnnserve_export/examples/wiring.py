@@ -41,7 +41,7 @@ def network_part(draft: Draft, given: Keys) -> Part:
     if "score" in sizes:
         axes["score scale"] = values_of("attention.scale", {None: 0, sizes["score"] ** -0.5: 2})
     if "output.hidden" in keys:
-        axes["hidden"] = values_of("output.activation", {"tanh": 0, "none": 1, "relu": 1})
+        axes["hidden"] = values_of("output.activation", {"tanh": 0, "none": 2, "relu": 1.5})
     for side in ("encoder", "decoder"):
         if f"{side}.projection" in keys:
             activations = {None: 0, "tanh": 0.5, "relu": 0.5}
@@ -91,7 +91,7 @@ def _first_states(draft: Draft) -> Iterator[Option]:
         k.replace(".tensor", ".from"): "learned" for k in draft.keys if k.endswith(".tensor")
     }
     if "first_state" not in sizes:
-        yield Option(learned | {f"decoder.{name}.from": "zeros" for name in names}, 1)
+        yield Option(learned | {f"decoder.{name}.from": "zeros" for name in names}, 0.6)
     taken = sizes.get("first_state", sizes["state"])
     merges: dict[str | None, float] = {}
     if taken == sizes["encoder"]:

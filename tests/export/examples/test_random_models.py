@@ -1,4 +1,4 @@
-"""MODELS=200 draws more of them, and FIRST_MODEL others."""
+"""MODELS=200 draws more of them, FIRST_MODEL others, and EXAMPLES=20 shows the search less."""
 
 import os
 import time
@@ -14,20 +14,23 @@ from tests.export.examples.textbook import Owner
 
 FIRST = int(os.environ.get("FIRST_MODEL", "0"))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("MODELS", "20")))
+EXAMPLES = int(os.environ.get("EXAMPLES", "50"))
 
 
 def outcome(seed, folder):
     owner = Owner(seed)
     owner.save(folder / "model")
-    shown, unseen = owner.examples(30), owner.examples(100)
+    shown, unseen = owner.examples(EXAMPLES), owner.examples(100)
     started = time.monotonic()
     checkpoint = open_checkpoint(folder / "model", Overrides())
     found = recover(checkpoint, Overrides(), shown, options=Options())
     verdict, wrong = "refused", len(found.differences)
     if not found.differences:
+        is_unlimited = any("--max-length" in warning for warning in found.warnings)
+        limit = owner.d.limit if is_unlimited else None  # as that warning asks of the user
         export_bundle(found.imported, folder / "bundle", compare=False)
         with Translator(folder / "bundle", threads=1) as translator:
-            wrong = sum(said(translator, source) != output for source, output in unseen)
+            wrong = sum(said(translator, source, limit) != output for source, output in unseen)
         # Only a warning of another map counts: nearly every export has one about its normaliser.
         is_warned = any("also allow" in warning for warning in found.warnings)
         verdict = "recovered" if wrong <= 1 else "warned" if is_warned else "wrong"
@@ -37,9 +40,9 @@ def outcome(seed, folder):
     return verdict
 
 
-def said(translator, source):
+def said(translator, source, limit):
     try:
-        return translator.translate([source])[0].text
+        return translator.translate([source], max_length=limit)[0].text
     except InputError as error:
         return error
 
