@@ -72,11 +72,15 @@ class Reference(torch.nn.Module):
         padding = torch.arange(source.shape[1]) >= lengths[:, None]
         x = functional.embedding(source, self._weight(spec.source_embedding))  # [B, M, E]
         x = self._positioned(x, spec.source_positions, torch.arange(source.shape[1]))
+        skipped = (
+            padding if spec.skipped_token is None else padding | (source == spec.skipped_token)
+        )
         summaries: dict[tuple[str, int], Tensor] = {}
         for index, layer in enumerate(spec.encoder):
             x = self.dropout(x)
-            runs = [self._run(layer, back, x, padding) for back in range(len(layer.cells))]
+            runs = [self._run(layer, back, x, skipped) for back in range(len(layer.cells))]
             y = torch.cat([outputs for outputs, _ in runs], -1)
+            y = y if layer.holds_output else y.masked_fill(skipped[..., None], 0)
             x = self._norm(layer.norm, x + y if layer.residual else y)
             x = x.masked_fill(padding[..., None], 0)
             summaries["h", index] = torch.cat([h for _, (h, _) in runs], -1)

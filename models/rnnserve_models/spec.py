@@ -92,6 +92,7 @@ class EncoderLayer:
     first_c: Array | None = None
     residual: bool = False
     norm: Norm | None = None
+    holds_output: bool = False  # at a skipped token its output is its state, and not zero
 
     @property
     def cells(self) -> tuple[Cell, ...]:
@@ -203,6 +204,7 @@ class ModelSpec:
     target_positions: Array | None = None  # the start token is at 0
     feed: Literal["readout", "context"] = "readout"
     encoder_projection: Dense | None = None  # of the top layer's outputs, before keys and values
+    skipped_token: int | None = None  # padding where the encoder stands still, yet is attended
     decoder_projection: Dense | None = None  # of the first layer's input
 
     @property

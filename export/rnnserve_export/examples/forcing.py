@@ -36,11 +36,12 @@ def encode(spec: ModelSpec, sources: Sequence[Sequence[int]]) -> Encoded:
     is_real = np.arange(lengths.max()) < lengths[:, None]
     ids = np.zeros(is_real.shape, np.intp)
     ids[is_real] = np.concatenate(sources)
-    x = spec.source_embedding[ids]
+    x, is_read = spec.source_embedding[ids], is_real & (ids != spec.skipped_token)
     summaries: dict[tuple[str, int], Array] = {}
     for index, layer in enumerate(spec.encoder):
-        runs = [_run(layer, back, x, is_real) for back in range(len(layer.cells))]
+        runs = [_run(layer, back, x, is_read) for back in range(len(layer.cells))]
         y, h, c = (np.concatenate(parts, -1) for parts in zip(*runs, strict=True))
+        y = y if layer.holds_output else y * is_read[..., None]
         x = _norm(layer.norm, x + y if layer.residual else y) * is_real[..., None]
         mean = x.sum(1) / lengths[:, None].astype(np.float32)
         summaries |= {("h", index): h, ("c", index): c, ("mean", index): mean}

@@ -15,7 +15,7 @@ from rnnserve_export.examples.wiring import network_part
 from rnnserve_export.imported import Imported
 from rnnserve_export.importers.base import Overrides, SideName
 from rnnserve_export.importers.keras.model import read_network
-from rnnserve_export.importers.pytorch import load_mapped, with_mask, with_text
+from rnnserve_export.importers.pytorch import load_mapped, with_padding, with_text
 from rnnserve_export.importers.pytorch.map_file import Map, TextMap, parse_map
 from rnnserve_export.importers.pytorch.model import build_spec
 from rnnserve_export.importers.pytorch.modules import Modules
@@ -71,7 +71,7 @@ class _FromSpec:
         columns: Ids | None,
     ) -> Step:
         """`encoder` stands for all that the spec's encoder was built from."""
-        key = (encoder, tuple(map(tuple, sources)))
+        key = (encoder, spec.skipped_token, tuple(map(tuple, sources)))
         self._encodings[key] = (
             self._encodings.pop(key) if key in self._encodings else encode(spec, sources)
         )
@@ -119,7 +119,7 @@ class Weights(_FromSpec):
         columns: Ids | None,
     ) -> Step:
         assert isinstance(plan, Map)
-        spec = with_mask(build_spec(plan, self._modules(plan.under)), plan, source)
+        spec = with_padding(build_spec(plan, self._modules(plan.under)), plan, source)
         check_shapes(spec)
         return self._started(spec, (plan.under, plan.encoder), sources, columns)
 
@@ -145,11 +145,9 @@ class Keras(_FromSpec):
 
     def __init__(self, checkpoint: CheckpointFile, given: Keys, path: Path) -> None:
         super().__init__(checkpoint, given, path)
-        self._spec, masks_padding, length = read_network(checkpoint)
+        self._spec, length = read_network(checkpoint)
         check_shapes(self._spec)
-        if masks_padding:
-            given.setdefault("source.padding", None)
-        elif length:
+        if length:
             given.setdefault("source.padding.length", length)
 
     def layouts(self, texts: Texts) -> list[Layout]:
@@ -169,7 +167,7 @@ class Keras(_FromSpec):
         sources: Sequence[Sequence[int]],
         columns: Ids | None,
     ) -> Step:
-        return self._started(with_mask(self._spec, plan, source), None, sources, columns)
+        return self._started(with_padding(self._spec, plan, source), None, sources, columns)
 
     def imported(self, plan: TextMap) -> Imported:
         return with_text("Keras", self._spec, self._checkpoint, Overrides(), plan, self._path)

@@ -200,13 +200,10 @@ class Texts:
 
         kinds = [Option({}, 0)]
         coarse = dict.fromkeys([*hinted, longest + 2, longest * 3 // 2 + 3, 3 * longest])
-        for token, side, masked, length in product(
-            list(tokens)[:3], (None, "before"), (None, True), coarse
-        ):
-            keys = {"token": token, "length": length, "side": side, "masked": masked}
-            cost = (
-                (0.3 if is_usual else 1) + tokens[token] / 2 + 0.7 * bool(side) + 0.1 * bool(masked)
-            )
+        ways = {"": 0, "masked": 0.1, "skipped": 1.5}
+        for token, side, way, length in product(list(tokens)[:3], (None, "before"), ways, coarse):
+            keys = {"token": token, "length": length, "side": side, way: bool(way) or None}
+            cost = (0.3 if is_usual else 1) + tokens[token] / 2 + 0.7 * bool(side) + ways[way]
             padding = {f"source.padding.{k}": v for k, v in keys.items() if v is not None}
             kinds.append(Option(padding, cost + hinted.get(length, 0.9)))
         # The rough lengths above find out whether there is padding, and these how much.

@@ -29,11 +29,19 @@ def build_encoder(spec: ModelSpec, graph: Builder) -> ModelProto:
     if (table := spec.source_positions) is not None:
         positions = graph.apply("SourcePositions", [graph.weight(table), names.SOURCE], x.size)
         x = total(graph, [x, positions])
+    read = mask
+    if spec.skipped_token is not None:
+        is_read = np.arange(len(spec.source_embedding))[:, None] != spec.skipped_token
+        marks = graph.apply("Gather", [graph.weight(is_read.astype(np.float32)), names.SOURCE], 1)
+        flags = graph.apply("Cast", [marks.name], 1, to=TensorProto.BOOL)
+        read = graph.apply("And", [mask.name, flags.name], 1)
     outputs: list[Value] = []
     finals: list[list[list[Value]]] = []  # by layer, direction, then h and c
     for layer in spec.encoder:
-        runs = [_scan(graph, layer, x, mask, bool(back)) for back in range(len(layer.cells))]
+        runs = [_scan(graph, layer, x, read, bool(back)) for back in range(len(layer.cells))]
         y = concatenate(graph, [run[-1] for run in runs])
+        if spec.skipped_token is not None and not layer.holds_output:
+            y = graph.apply("Mul", [y.name, marks.name], y.size)
         x = normalise(graph, layer.norm, total(graph, [y, x]) if layer.residual else y)
         outputs.append(x)
         finals.append([run[:-1] for run in runs])

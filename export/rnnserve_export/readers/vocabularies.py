@@ -178,6 +178,8 @@ def _parsed(value: Any) -> Any:
 
 
 def _numpy_scalar(name: str, args: tuple[Any, ...]) -> Any:
+    if name == "_codecs.encode":  # how old protocols write bytes
+        return args[0].encode("latin-1")
     if not name.endswith("multiarray.scalar") or not isinstance(args[1], bytes):
         return None
     kind = args[0].args[0][0]

@@ -62,7 +62,7 @@ def test_printed_end_tokens_and_blank_lines_are_no_obstacle(owner, export):
 def test_a_line_that_no_map_reproduces_is_shown_and_nothing_is_written(
     owner, export, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("rnnserve_export.examples.search._MOST_TRIALS", 500)
+    monkeypatch.setattr("rnnserve_export.examples.search._MOST_TRIALS", 2500)
     pairs = owner.examples(70)
     pairs[65] = (pairs[65][0], "x1 x1 x1")
     done = export(pairs, "--save-map", tmp_path / "map.yaml")

@@ -26,7 +26,7 @@ def test_a_bundle_says_what_keras_says(folder, rnnserve, tmp_path):
     assert done.status == 0 and "Unverified" in done.out
     sources, outputs = ([line[key] for line in lines] for key in ("source", "greedy"))
     with Translator(tmp_path / "bundle", threads=1) as translator:
-        assert [each.text for each in translator.translate(sources)] == outputs
+        assert [each.text for each in translator.translate(sources, max_length=9)] == outputs
         firsts = [each.token_log_probabilities[0] for each in translator.score(sources, outputs)]
     assert firsts == pytest.approx([line["first"] for line in lines], abs=1e-3)
 

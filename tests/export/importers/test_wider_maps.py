@@ -1,6 +1,7 @@
 """One model that uses every key for norms, residuals, projections and learned states."""
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -60,28 +61,31 @@ class Model(nn.Module):
             nn.init.normal_(parameter, std=0.6)
 
     @torch.no_grad()
-    def force(self, source, inputs):
+    def force(self, source, inputs, way):
         x = self.source(source).tanh()
+        read = 3 if way == "skipped" else len(source)
         for rnn in (self.low, self.high):
-            x = x + rnn(x, (self.h0.view(2, -1), self.c0.view(2, -1)))[0]
+            y = rnn(x[:read], (self.h0.view(2, -1), self.c0.view(2, -1)))[0]
+            x = x + nn.functional.pad(y, (0, 0, 0, len(x) - read))
         memory = self.memory(self.encoder_norm(x)).relu()
         h, context, rows = self.s0, torch.zeros(5), []
         for embedding in self.target(inputs):
             h = self.cell(self.combine(torch.cat([context, embedding])).tanh(), h)
             state = self.decoder_norm(h + embedding)
-            scores = (self.key(memory) @ state).masked_fill(source == 0, -torch.inf)
+            scores = (self.key(memory) @ state).masked_fill((source == 0) & (way == "masked"), -1e9)
             context = scores.softmax(0) @ self.value(memory)
             rows.append(self.out(self.norm(self.hidden(context).relu() + state)).log_softmax(0))
         return torch.stack(rows).numpy()
 
 
-def test_the_bundle_and_the_search_both_compute_the_owners_model(tmp_path):
+@pytest.mark.parametrize("way", ["masked", "skipped"])
+def test_the_bundle_and_the_search_both_compute_the_owners_model(way, tmp_path):
     torch.manual_seed(0)
     model, source, inputs = Model(), [5, 7, 3, 0, 0, 0], [1, 4, 9, 6]
     torch.save({"model": model.state_dict(), "words": TOKENS}, tmp_path / "model.pt")
-    (tmp_path / "map.yaml").write_text(MAP)
+    (tmp_path / "map.yaml").write_text(MAP.replace("masked", way))
     imported = import_checkpoint(tmp_path)
-    expected = model.force(torch.tensor(source), torch.tensor(inputs))
+    expected = model.force(torch.tensor(source), torch.tensor(inputs), way)
 
     decoder = Decoder(imported.spec, encode(imported.spec, [source, [4] * 9]), imported.spec.output)
     found = [log_softmax(decoder.step(np.array([token])))[0] for token in inputs]

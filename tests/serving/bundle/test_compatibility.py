@@ -31,3 +31,14 @@ def test_format_1(precision, share, backend):
 def test_a_bundle_keeps_the_checksum_that_its_release_gave_it():
     checksum = "74b2aee62efaa980fcab00b6cee94b8d04c5478e16dc51a00a1c1638b6b85d2f"
     assert open_bundle(BUNDLES / "format-1-fp32").checksum == checksum
+
+
+@pytest.mark.parametrize("backend", ["cpu", "onnxruntime"])
+def test_format_2(backend):
+    """Made from the Keras model of this name, with its padding; the lines are Keras's own."""
+    text = (BUNDLES.parent / "keras" / "keras3-gru-dot" / "expected.jsonl").read_text()
+    lines = [json.loads(line) for line in text.splitlines()]
+    with Translator(BUNDLES / "format-2", backend=backend, threads=1) as translator:
+        assert translator.bundle.manifest.format_version == 2
+        ours = translator.translate([line["source"] for line in lines], max_length=9)
+    assert [each.text for each in ours] == [line["greedy"] for line in lines]

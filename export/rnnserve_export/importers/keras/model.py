@@ -36,7 +36,6 @@ _ACTIVATING = ("Activation", "ReLU")
 
 class Network(NamedTuple):
     spec: ModelSpec
-    masks_padding: bool  # so padding changes nothing
     length: int | None  # of the source, if its input fixes one
 
 
@@ -103,7 +102,9 @@ class _Builder:
         embedding = source.call if source.call.kind == "Embedding" else source.call.inputs[0].call
         entry = embedding.inputs[0].call.config
         shape = entry.get("batch_shape") or entry["batch_input_shape"]
-        return Network(spec, bool(embedding.config.get("mask_zero")), shape[-1])
+        # Whether that mask also reaches the attention depends on Keras's release, so a map says.
+        skipped = 0 if embedding.config.get("mask_zero") else None
+        return Network(replace(spec, skipped_token=skipped), shape[-1])
 
     def _readout(self, at: Output) -> Readout | tuple[Feature, ...]:
         norm = None
@@ -213,7 +214,9 @@ class _Builder:
         mode = call.config.get("merge_mode", "concat")
         if mode != "concat" and not (is_plain_top and mode in ("sum", "ave")):
             raise self._graph.refusal(call, f"has merge_mode={mode!s:.20}")
-        return EncoderLayer(*self._graph.cells(call), residual=layer.residual, norm=layer.norm)
+        holds = call.kind != "Bidirectional" and not call.config.get("zero_output_for_mask")
+        cells = self._graph.cells(call)
+        return EncoderLayer(*cells, residual=layer.residual, norm=layer.norm, holds_output=holds)
 
     def _merged(self, projection: Dense | None, top: EncoderLayer) -> Dense | None:
         """With the adding of the two directions folded in."""

@@ -56,7 +56,7 @@ def with_text(
     search = plan.decoding
     return Imported(
         toolkit=toolkit,
-        spec=with_mask(spec, plan, source),
+        spec=with_padding(spec, plan, source),
         source=source.side(plan.source),
         target=target.side(plan.target),
         decoding=Decoding(
@@ -74,8 +74,10 @@ def with_text(
     )
 
 
-def with_mask(spec: ModelSpec, plan: TextMap, source: Vocabulary) -> ModelSpec:
-    if not ((padding := plan.source.padding) and padding.masked):
+def with_padding(spec: ModelSpec, plan: TextMap, source: Vocabulary) -> ModelSpec:
+    if (padding := plan.source.padding) is None:
         return spec
-    masked = source.id("padding.token", padding.token)
-    return replace(spec, attention=replace(spec.attention, masked_token=masked))
+    token = source.id("padding.token", padding.token)
+    attention = replace(spec.attention, masked_token=token if padding.masked else None)
+    skipped = token if padding.skipped else spec.skipped_token
+    return replace(spec, attention=attention, skipped_token=skipped)

@@ -53,7 +53,8 @@ class Padding(_Section, frozen=True, kw_only=True):
     token: Token
     length: Size
     side: Literal["after", "before"] = "after"
-    masked: bool = False
+    masked: bool = False  # from attention
+    skipped: bool = False  # by the encoder, as in a packed sequence
 
 
 class Text(_Section, frozen=True, kw_only=True):
