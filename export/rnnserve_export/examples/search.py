@@ -127,7 +127,7 @@ class Search:
                 weights[0] = sum(weights)
             if name in self._best.chosen and dice.random() < 0.3:
                 picks[name] = self._best.chosen[name]
-            elif name not in ("length", "unknown") and options[1:] and options[1].cost <= _USUAL:
+            elif name != "unknown" and options[1:] and options[1].cost <= _USUAL:
                 usual = [
                     w * (o.cost <= _USUAL or o is options[0])
                     for w, o in zip(weights, options, strict=True)
@@ -226,14 +226,14 @@ class Search:
                 yield "target vocabulary", 1, partial(replace, target=reading)
         padding = self._trials.content(at)["source"].get("padding")
         for name, options in at.axes.items():
-            for option in options if padding or name != "length" else ():
-                if option is not at.chosen[name]:
-                    picks = {name: option}
-                    if name == "padding":  # with the length that it comes with
-                        picks["length"] = at.axes["length"][0]
-                    cost = option.cost
-                    if name == "length" and option.keys:
-                        cost = abs(option.keys["source.padding.length"] - padding["length"]) / 2
-                    yield name, cost, partial(Candidate.picking, picks=picks)
-                    if name == "padding" and at.chosen["length"].keys:
-                        yield name, option.cost, partial(Candidate.picking, picks={name: option})
+            for option in options:
+                if option is at.chosen[name] or (name == "length" and not padding):
+                    continue
+                cost = option.cost
+                if name == "length":
+                    cost = abs(option.keys["source.padding.length"] - padding["length"]) / 2
+                yield name, cost, partial(Candidate.picking, picks={name: option})
+                for length in at.axes["length"][:4] if name == "padding" else ():
+                    if length is not at.chosen["length"]:
+                        picks = {name: option, "length": length}
+                        yield name, cost, partial(Candidate.picking, picks=picks)

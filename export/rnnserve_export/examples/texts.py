@@ -194,30 +194,21 @@ class Texts:
         own = "|".join([_SIDE_NAMES["source"], *place])
         hinted: dict[int, float] = {}
         for name, length in self._length_hints:
-            if length >= longest - 2 and len(hinted) < 4:
+            if length >= longest - 2 and len(hinted) < 2:
                 cost = 0 if re.search(own, name.lower()) else 0.2
                 hinted[length] = min(cost, hinted.get(length, cost))
 
-        kinds = [Option({}, 0)]
-        coarse = dict.fromkeys([*hinted, longest + 2, longest * 3 // 2 + 3, 3 * longest])
-        ways = {"": 0, "masked": 0.1, "skipped": 1.5}
-        for token, side, way, length in product(list(tokens)[:3], (None, "before"), ways, coarse):
-            keys = {"token": token, "length": length, "side": side, way: bool(way) or None}
-            cost = (0.3 if is_usual else 1) + tokens[token] / 2 + 0.7 * bool(side) + ways[way]
+        # The first few lengths find out whether there is padding, and the rest how much.
+        rough = [longest + 2, longest * 3 // 2 + 3, 3 * longest]
+        exact = [*range(2, min(2 * longest + 20, 130)), *range(10, 130, 10), 64, 128, 150, 200, 256]
+        unhinted = 0.9 if hinted else 0
+        lengths = dict.fromkeys(exact, unhinted + 0.01) | dict.fromkeys(rough, unhinted) | hinted
+        kinds, ways = [Option({}, 0)], {"": 0, "masked": 0.1, "skipped": 1.5}
+        for token, side, way in product(list(tokens)[:3], (None, "before"), ways):
+            keys = {"token": token, "side": side, way: bool(way) or None}
+            cost = (1.2 if is_usual else 1.9) - unhinted + tokens[token] / 2 + 0.7 * bool(side)
             padding = {f"source.padding.{k}": v for k, v in keys.items() if v is not None}
-            kinds.append(Option(padding, cost + hinted.get(length, 0.9)))
-        # The rough lengths above find out whether there is padding, and these how much.
-        exact = [
-            *range(2, min(2 * longest + 20, 130)),
-            *range(10, 130, 10),
-            32,
-            64,
-            128,
-            150,
-            200,
-            256,
-        ]
-        lengths = {None: 0.0} | {length: 0.1 + 0.2 * bool(length % 5) for length in exact}
+            kinds.append(Option(padding, cost + ways[way]))
         return {"padding": kinds, "length": values_of("source.padding.length", lengths)}
 
     @cached_property

@@ -14,7 +14,7 @@ from tests.export.examples.textbook import Owner
 
 FIRST = int(os.environ.get("FIRST_MODEL", "0"))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("MODELS", "20")))
-EXAMPLES = int(os.environ.get("EXAMPLES", "50"))
+EXAMPLES = int(os.environ.get("EXAMPLES", "100"))
 
 
 def outcome(seed, folder):

@@ -19,7 +19,9 @@ MASKED = MODELS / "keras3-lstm-additive"
 def test_a_bundle_says_what_keras_says(folder, rnnserve, tmp_path):
     lines = [json.loads(line) for line in (folder / "expected.jsonl").read_text().splitlines()]
     examples = write_examples(tmp_path, [(line["source"], line["greedy"]) for line in lines[:40]])
-    saved = ["--save-map", tmp_path / "map.yaml"]
+    # Some of these models say the same after any amount of padding, but not to the last digit.
+    (tmp_path / "known.yaml").write_text("source: {padding: {length: 9}}")
+    saved = ["--config", tmp_path / "known.yaml", "--save-map", tmp_path / "map.yaml"]
     done = rnnserve("export", folder, "--examples", *examples, *saved, "-o", tmp_path / "first")
     assert done.status == 0, done.err
     done = rnnserve("export", folder, "--config", tmp_path / "map.yaml", "-o", tmp_path / "bundle")
