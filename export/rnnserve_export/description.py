@@ -9,10 +9,10 @@ from rnnserve.api.errors import printable
 from rnnserve.bundle.manifest import Decoding, Tokenizer, signature_of
 from rnnserve.bundle.reader import Bundle
 from rnnserve.tokenizers.codec import read_tokens
-from rnnserve_export.imported import Imported
+from rnnserve_export.imported import AnyImported, Imported
 from rnnserve_export.readers.checkpoint import CheckpointFile
 from rnnserve_export.readers.vocabularies import Table
-from rnnserve_models.spec import Cell, spec_arrays
+from rnnserve_models.spec import Cell, ModelSpec, spec_arrays
 
 Row = tuple[str, str]
 
@@ -26,18 +26,25 @@ def aligned(rows: Iterable[Row]) -> list[str]:
     return [f"{label:{width}}  {text}".rstrip() for label, text in shown]
 
 
-def describe_imported(imported: Imported) -> Iterator[Row]:
-    spec = imported.spec
+def _spec(spec: ModelSpec) -> Iterator[Row]:
     both = "bidirectional " if spec.encoder[0].backward else ""
     encoder = _stack([layer.forward for layer in spec.encoder], both)
     feeding = " with input feeding" if spec.input_feeding else ""
     decoder = _stack([layer.cell for layer in spec.decoder])
-    yield "Toolkit", imported.toolkit
     yield "Encoder", f"{encoder}, embeddings of {spec.source_embedding.shape[1]}"
     yield "Decoder", f"{decoder}, embeddings of {spec.target_embedding.shape[1]}"
     yield "Attention", f"{spec.attention.score}, {spec.wiring.title()} wiring{feeding}"
     yield "Sizes", f"keys {spec.key_size}, values {spec.value_size}"
     yield "Parameters", f"{sum(array.size for array in spec_arrays(spec)):,}"
+
+
+def describe_imported(imported: AnyImported) -> Iterator[Row]:
+    yield "Toolkit", imported.toolkit
+    if isinstance(imported, Imported):
+        yield from _spec(imported.spec)
+    else:
+        yield "Model", imported.graphs.model.summary
+        yield "Parameters", f"{imported.graphs.model.parameters:,}"
     yield "Source tokenizer", _tokenizer(imported.source.tokenizer, len(imported.source.tokens))
     yield "Target tokenizer", _tokenizer(imported.target.tokenizer, len(imported.target.tokens))
     for name, side in (("Source", imported.source), ("Target", imported.target)):

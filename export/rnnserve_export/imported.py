@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rnnserve.bundle.manifest import Decoding, Tokenizer
+from onnx import ModelProto
+
+from rnnserve.bundle.manifest import Decoding, Model, Tokenizer
+from rnnserve.bundle.signature import Signature
 from rnnserve_models.spec import ModelSpec
 
 
@@ -24,3 +27,31 @@ class Imported:
     target: Side
     decoding: Decoding
     is_mapped: bool = False  # only the owner's own output can show that a map is right
+    findings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ReadyGraphs:
+    """Graphs that have a bundle's ports already, with their weights inside them."""
+
+    encoder: ModelProto
+    step: ModelProto
+    model: Model
+    signature: Signature
+    longest_source: int | None
+    findings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ImportedGraphs:
+    """A model that no spec describes."""
+
+    toolkit: str
+    graphs: ReadyGraphs
+    source: Side
+    target: Side
+    decoding: Decoding
+    is_mapped: bool = True
+
+
+AnyImported = Imported | ImportedGraphs

@@ -1,6 +1,6 @@
 """From an imported checkpoint to a checked bundle. Every importer shares this."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -8,15 +8,15 @@ from tempfile import TemporaryDirectory
 
 from msgspec.structs import replace
 
-from rnnserve.api.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError, InputError
 from rnnserve.bundle.manifest import FORMAT_VERSION, Capacity, Manifest, Model, Precision
 from rnnserve.bundle.reader import Bundle, open_bundle
 from rnnserve.bundle.writer import seal, staged_bundle
 from rnnserve.tokenizers.codec import save_side
 from rnnserve_export.description import size_of
 from rnnserve_export.graphs.step import state_sizes
-from rnnserve_export.graphs.write import write_graphs
-from rnnserve_export.imported import Imported
+from rnnserve_export.graphs.write import write_graphs, write_ready_graphs
+from rnnserve_export.imported import AnyImported, Imported, ImportedGraphs
 from rnnserve_export.probing import compare_paths, make_probes, measure_int8
 from rnnserve_models.spec import ModelSpec, spec_arrays
 from rnnserve_models.validation import SpecError, validate_spec
@@ -34,22 +34,36 @@ class Report:
 
 
 def export_bundle(
-    imported: Imported,
+    imported: AnyImported,
     destination: Path,
     *,
     precision: Precision = "fp32",
     capacity: Capacity = Capacity(),
     shortlist_corpus: Iterable[str] | None = None,
     compare: bool = True,
+    check: Callable[[Bundle], None] = lambda bundle: None,
 ) -> Report:
-    """Without `compare`, the probes are recorded but not checked against other runtimes."""
+    """Without `compare`, the probes are recorded but not checked against other runtimes.
+
+    If `check` raises, the bundle is not kept.
+    """
+    if isinstance(imported, ImportedGraphs):
+        if precision != "fp32" or shortlist_corpus is not None:
+            raise InputError(
+                "these graphs run as they are, in ONNX Runtime, so they take neither int8 nor a "
+                "shortlist. Export in fp32."
+            )
+        with staged_bundle(destination) as folder:
+            check(_write(imported, folder, precision, capacity))
+        return Report(open_bundle(destination), imported.graphs.findings)
     try:
         validate_spec(imported.spec)
     except SpecError as error:
         raise CheckpointError(f"the model's parts do not fit together: {error}.") from None
-    findings: list[str] = []
+    findings = list(imported.findings)
     with staged_bundle(destination) as folder:
         bundle = _write(imported, folder, precision, capacity)
+        check(bundle)
         if compare:
             findings += compare_paths(bundle, imported.spec)
         if compare and precision == "int8":
@@ -87,8 +101,16 @@ def describe_model(spec: ModelSpec) -> Model:
     )
 
 
-def _write(imported: Imported, folder: Path, precision: Precision, capacity: Capacity) -> Bundle:
-    write_graphs(imported.spec, folder, precision)
+def _write(imported: AnyImported, folder: Path, precision: Precision, capacity: Capacity) -> Bundle:
+    if isinstance(imported, Imported):
+        write_graphs(imported.spec, folder, precision)
+        model, signature = describe_model(imported.spec), None
+    else:
+        graphs = imported.graphs
+        write_ready_graphs(graphs, folder)
+        model, signature = graphs.model, graphs.signature
+        longest = min(capacity.source_length, graphs.longest_source or capacity.source_length)
+        capacity = replace(capacity, source_length=longest)
     save_side(folder, "source", imported.source.tokens, imported.source.subwords)
     save_side(folder, "target", imported.target.tokens, imported.target.subwords)
     manifest = Manifest(
@@ -96,7 +118,8 @@ def _write(imported: Imported, folder: Path, precision: Precision, capacity: Cap
         written_by=version("rnnserve"),
         toolkit=imported.toolkit,
         precision=precision,
-        model=describe_model(imported.spec),
+        model=model,
+        signature=signature,
         source=imported.source.tokenizer,
         target=imported.target.tokenizer,
         decoding=replace(imported.decoding, beam=min(imported.decoding.beam, capacity.beam)),

@@ -12,12 +12,13 @@ from rnnserve.backends.native.executor import open_cpu
 from rnnserve.backends.probes import check_probes, force, largest_difference
 from rnnserve.bundle.manifest import Manifest, Probe
 from rnnserve.bundle.reader import Bundle
+from rnnserve.tokenizers.codec import load_codec
 from rnnserve_export.description import size_of
 from rnnserve_models.spec import ModelSpec
 
 _SOURCE_LENGTHS = (1, 5, 17)
 _INT8_SOURCE_LENGTHS = tuple(range(4, 20)) * 2
-_TARGET_LENGTH = 8
+_TARGET_LENGTH, _LONGEST_PROBE = 8, 256
 _COMMON_TOKENS = 2000  # vocabularies list frequent tokens first
 
 
@@ -27,9 +28,9 @@ def make_probes(bundle: Bundle, lengths: Sequence[int] = _SOURCE_LENGTHS) -> tup
     backend = open_cpu(bundle, manifest.capacity, 1)[0]
     chooser = random.Random(0)
     ids = range(min(manifest.model.source_vocabulary, _COMMON_TOKENS))
+    enclose = load_codec(bundle, "source").enclose
     sources = (
-        (*manifest.source.prefix, *chooser.choices(ids, k=length), *manifest.source.suffix)
-        for length in lengths
+        tuple(enclose(chooser.choices(ids, k=length)))[:_LONGEST_PROBE] for length in lengths
     )
     return tuple(_greedy(backend, manifest, s[: manifest.capacity.source_length]) for s in sources)
 

@@ -1,5 +1,7 @@
 """Fused additive attention on its own, for pointer networks and rerankers."""
 
+import sys
+import warnings
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ def additive_attention(
     hidden row gets uniform weights. Returns the context [B, N, D] and the weights [B, N, M], which
     on a CPU are float32 NumPy arrays. A query of [B, A] gives results without the N axis.
     """
+    _warn_of_losses(query, keys, values, v)
     if hasattr(query, "__dlpack_device__") and query.__dlpack_device__()[0] in _DLPACK_CUDA:
         from rnnserve.backends.gpu import arrays
 
@@ -47,6 +50,23 @@ def additive_attention(
     hidden = None if mask is None else _mask(mask, weights.shape)
     _kernels.additive_attention(queries, keys, values, v.ravel(), hidden, context, weights)
     return (context[:, 0], weights[:, 0]) if query.ndim == 2 else (context, weights)
+
+
+def _warn_of_losses(*arrays: Any) -> None:
+    if (torch := sys.modules.get("torch")) is None:
+        return
+    tensors = [array for array in arrays if isinstance(array, torch.Tensor)]
+    if tensors and (torch.jit.is_tracing() or torch.compiler.is_exporting()):
+        loss = "cannot be traced, so the graph would hold this one result as a constant"
+    elif torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        loss = "has no gradient, so its inputs will not be trained"
+    else:
+        return
+    warnings.warn(
+        f"rnnserve.additive_attention {loss}. Use the layer rnnserve.torch.AdditiveAttention, "
+        "or the function rnnserve.torch.additive_attention.",
+        stacklevel=3,
+    )
 
 
 def _array(name: str, array: Any) -> NDArray[Any]:

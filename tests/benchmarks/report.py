@@ -51,6 +51,8 @@ def main():
         "costly_requests": [],
         "loadtest_rate": [],
         "map_search": [],
+        "onnx_door": [],
+        "torch_layer": [],
     }
     if unknown := set(args.names) - set(benchmarks):
         parser.error(f"no benchmark {unknown.pop()}; choose from {', '.join(benchmarks)}")

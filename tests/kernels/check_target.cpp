@@ -143,6 +143,29 @@ static void check_attention(Scoring scoring, int rows, int length, int n) {
   expect("out of range", target.factor(q[0], n, q[0]), false);
 }
 
+static void check_gradients(Scoring scoring, int rows, int length, int n) {
+  const auto q = random_rows(rows, n), keys = random_rows(length, n);
+  const auto given = random_rows(rows, length);
+  const Buffer<double> plain(rows + length + 1, n);  // by each query, each key and v
+  const Buffer<float> found(rows + length + 1, n);
+  for (int i = 0; i < rows * length * n; ++i) {
+    const int r = i / n / length, j = i / n % length, a = i % n;
+    const double squashed = std::tanh(q[r][a] + keys[j][a]);
+    for (const int row : {r, rows + j}) plain[row][a] += given[r][j] * (1 - squashed * squashed);
+    plain[rows + length][a] += given[r][j] * squashed;
+  }
+  if (scoring == Scoring::kFactored) {
+    for (int r = 0; r < rows; ++r) target.factor(q[r], n, q[r]);
+    for (int j = 0; j < length; ++j) target.factor(keys[j], n, keys[j]);
+  }
+  target.score_gradients(scoring, q.block(0, rows, n), keys.block(0, length, n),
+                         given.block(0, rows, length), found.block(0, rows, n),
+                         found.block(rows, length, n), found[rows + length]);
+  for (int i = 0; i < (rows + length + 1) * n; ++i) {
+    expect("gradients", found[i / n][i % n], plain[i / n][i % n]);
+  }
+}
+
 int main() {
   for (int rows = 1; rows <= 26; ++rows) {
     for (const bool paired : {false, true})
@@ -153,6 +176,7 @@ int main() {
     for (const Scoring scoring : {Scoring::kDot, Scoring::kAdditive, Scoring::kFactored}) {
       for (int rows = 1; rows <= kGroup; ++rows) {
         for (const int length : {1, 6, 35}) check_attention(scoring, rows, length, n);
+        if (scoring != Scoring::kDot) check_gradients(scoring, rows, 7, n);
       }
     }
   }

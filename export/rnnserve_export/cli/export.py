@@ -14,7 +14,7 @@ from rnnserve_export.cli.import_options import FILE, checkpoint_path, import_opt
 
 if TYPE_CHECKING:
     from rnnserve_export.examples.recovery import Recovered
-    from rnnserve_export.imported import Imported
+    from rnnserve_export.imported import AnyImported
     from rnnserve_export.importers.base import Overrides
     from rnnserve_export.verification import Difference
 
@@ -197,7 +197,7 @@ def _capacity(default_beam: int, verified_beam: int, given: dict[str, int | None
     return Capacity(source_length=length, slots=slots, rows=rows, beam=beam)
 
 
-def _causes(imported: "Imported", precision: Precision, has_shortlist: bool) -> str:
+def _causes(imported: "AnyImported", precision: Precision, has_shortlist: bool) -> str:
     causes = "Check that --beam, --max-length and the tokenizer are those of the toolkit's run."
     if imported.is_mapped:
         causes += (

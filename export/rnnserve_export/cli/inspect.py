@@ -54,7 +54,7 @@ def _checkpoint_lines(path: Path, overrides: "Overrides", list_tensors: bool) ->
     try:
         rows += describe_imported(import_file(checkpoint, overrides))
     except (CheckpointError, UnavailableError) as error:
-        if not tensors:
+        if not tensors and checkpoint.format != "onnx":
             raise
         rows.append(("Cannot export", str(error)))
         list_tensors = True

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 Keys = dict[str, Any]
 
 _NESTED = ("source", "target", "encoder", "decoder", "attention", "output", "decoding")
+_NESTED_PORTS = ("graphs", "encoder_inputs", "step_inputs", "next_states")
 _NESTED_TWICE = ("source.padding", "decoder.first_state", "decoder.first_cell_state")
 
 
@@ -48,7 +49,7 @@ def flattened(content: dict[str, Any], above: str = "") -> Keys:
     keys: Keys = {}
     for name, value in content.items():
         key = f"{above}{name}"
-        is_section = isinstance(value, dict) and key in (*_NESTED, *_NESTED_TWICE)
+        is_section = isinstance(value, dict) and key in (*_NESTED, *_NESTED_PORTS, *_NESTED_TWICE)
         keys |= flattened(value, f"{key}.") if is_section else {key: value}
     return keys
 
@@ -59,7 +60,7 @@ def nested(keys: Keys) -> dict[str, Any]:
     absent = tuple(f"{key}." for key, value in keys.items() if value is None)
     for key, value in keys.items():
         if value is not None and not key.startswith(absent):
-            *sections, name = key.split(".")
+            *sections, name = key.split(".", 1 if key.startswith(_NESTED_PORTS) else -1)
             place = content
             for section in sections:
                 place = place.setdefault(section, {})

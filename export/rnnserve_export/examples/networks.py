@@ -12,7 +12,7 @@ from rnnserve_export.examples.forcing import Decoder, Encoded, Ids, encode
 from rnnserve_export.examples.roles import Roles
 from rnnserve_export.examples.texts import Texts
 from rnnserve_export.examples.wiring import network_part
-from rnnserve_export.imported import Imported
+from rnnserve_export.imported import AnyImported, Imported
 from rnnserve_export.importers.base import Overrides, SideName
 from rnnserve_export.importers.keras.model import read_network
 from rnnserve_export.importers.pytorch import load_mapped, with_padding, with_text
@@ -55,7 +55,7 @@ class Network(Protocol):
     ) -> Step:
         """The logits are those of `columns`, or all. Raises if the map's parts do not fit."""
 
-    def imported(self, plan: TextMap) -> Imported: ...
+    def imported(self, plan: TextMap) -> AnyImported: ...
 
 
 class _FromSpec:
@@ -105,7 +105,7 @@ class Weights(_FromSpec):
                 sizes = draft.sizes["source_vocabulary"], draft.sizes["target_vocabulary"]
                 layouts.append(Layout(part, *sizes, draft.roles | {"": under or ""}))
         if not layouts:
-            raise _unfit(self._checkpoint, roles.stuck_at, texts)
+            raise unfit(self._checkpoint, roles.stuck_at, texts)
         return sorted(layouts, key=lambda layout: layout.part.cost)
 
     def parse(self, content: dict[str, Any]) -> TextMap:
@@ -119,12 +119,16 @@ class Weights(_FromSpec):
         columns: Ids | None,
     ) -> Step:
         assert isinstance(plan, Map)
-        spec = with_padding(build_spec(plan, self._modules(plan.under)), plan, source)
+        spec = with_padding(self.spec(plan), plan, source)
         check_shapes(spec)
         return self._started(spec, (plan.under, plan.encoder), sources, columns)
 
     def imported(self, plan: TextMap) -> Imported:
         return load_mapped(self._checkpoint, Overrides(), cast(Map, plan), self._path)
+
+    def spec(self, plan: TextMap) -> ModelSpec:
+        assert isinstance(plan, Map)
+        return build_spec(plan, self._modules(plan.under))
 
     def _copies(self) -> list[str | None]:
         """A file may hold one model several times over, such as its last and its best weights."""
@@ -154,7 +158,7 @@ class Keras(_FromSpec):
         sizes = len(self._spec.source_embedding), self._spec.output.outputs
         if not (texts.readings("source", sizes[0]) and texts.readings("target", sizes[1])):
             wanted = f"vocabularies of {sizes[0]:,} and {sizes[1]:,} tokens that fit the examples"
-            raise _unfit(self._checkpoint, wanted, texts)
+            raise unfit(self._checkpoint, wanted, texts)
         return [Layout(Part({}, 0), *sizes)]
 
     def parse(self, content: dict[str, Any]) -> TextMap:
@@ -173,7 +177,7 @@ class Keras(_FromSpec):
         return with_text("Keras", self._spec, self._checkpoint, Overrides(), plan, self._path)
 
 
-def _unfit(checkpoint: CheckpointFile, lacking: str, texts: Texts) -> CheckpointError:
+def unfit(checkpoint: CheckpointFile, lacking: str, texts: Texts) -> CheckpointError:
     message = f"cannot find {lacking} in {checkpoint.path}."
     if "vocabularies" in lacking:
         sizes = ", ".join(f"{table.size:,}" for table in texts.tables[:10]) or "none"

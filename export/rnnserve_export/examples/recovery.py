@@ -16,13 +16,15 @@ import yaml
 from rnnserve.api.errors import CheckpointError, InputError
 from rnnserve.api.options import Options
 from rnnserve.bundle.manifest import Capacity
-from rnnserve_export.examples.choices import Keys, flattened
+from rnnserve_export.examples.choices import Keys, flattened, nested
 from rnnserve_export.examples.forcing import log_softmax
 from rnnserve_export.examples.networks import Keras, Network, Weights
 from rnnserve_export.examples.search import Search
 from rnnserve_export.examples.texts import Texts
 from rnnserve_export.examples.trials import Candidate, Trials
-from rnnserve_export.imported import Imported
+from rnnserve_export.given_graphs.network import Graphs
+from rnnserve_export.given_graphs.ports import GraphMap
+from rnnserve_export.imported import AnyImported
 from rnnserve_export.importers.base import Overrides
 from rnnserve_export.importers.detection import checked
 from rnnserve_export.importers.pytorch.map_file import Map, TextMap, parse_map
@@ -32,6 +34,10 @@ from rnnserve_export.readers.configs import read_config
 from rnnserve_export.verification import Difference, find_differences
 from rnnserve_models.validation import SpecError
 
+_NETWORKS: dict[str, Callable[[CheckpointFile, Keys, Path], Network]] = {
+    "keras": Keras,
+    "onnx": Graphs,
+}
 LEAST_EXAMPLES = 20
 _PROBES, _RIVALS_TRIED, _RIVALS_SHOWN = 48, 30, 4
 _PROGRESS_SECONDS = 2.0
@@ -40,7 +46,7 @@ _PROGRESS_SECONDS = 2.0
 @dataclass(frozen=True)
 class Recovered:
     map: str  # YAML
-    imported: Imported
+    imported: AnyImported
     pairs: list[tuple[str, str]]  # the examples, without printed start and end tokens
     differences: list[Difference]  # none, if the map reproduces the examples
     warnings: list[str]
@@ -65,9 +71,7 @@ def recover(
     path = overrides.config or checkpoint.path / "(map)"
     given = _given_keys(checkpoint, overrides, options)
     try:
-        network: Network = (Keras if checkpoint.format == "keras" else Weights)(
-            checkpoint, given, path
-        )
+        network = _NETWORKS.get(checkpoint.format, Weights)(checkpoint, given, path)
     except SpecError as error:
         raise CheckpointError(f"{checkpoint.path} is not a usable model: {error}.") from None
     texts = Texts(checkpoint, filled, given, path, skipped)
@@ -101,7 +105,7 @@ def _given_keys(checkpoint: CheckpointFile, overrides: Overrides, options: Optio
     given: Keys = {}
     if overrides.config is not None:
         given = flattened(content := read_config(overrides.config))
-        _check_partial(content, overrides.config)
+        _check_partial(content, GraphMap if checkpoint.format == "onnx" else Map, overrides.config)
     for side in ("source", "target"):
         for name, value in vars(overrides.of(side)).items():
             if value is not None and value != {}:
@@ -116,13 +120,11 @@ def _given_keys(checkpoint: CheckpointFile, overrides: Overrides, options: Optio
     return given | {f"decoding.{key}": value for key, value in search.items() if value is not None}
 
 
-def _check_partial(content: dict[str, Any], path: Path) -> None:
+def _check_partial(content: dict[str, Any], kind: type[TextMap], path: Path) -> None:
     """Each key on its own, since a missing one would hide the faults of those after it."""
     for key, value in flattened(content).items():
-        for name in reversed(key.split(".")):
-            value = {name: value}
         try:
-            parse_map(value, Map, path)
+            parse_map(nested({key: value}), kind, path)
         except CheckpointError as error:
             if " is missing." not in str(error):
                 raise
@@ -140,7 +142,7 @@ def _progress(trials: Trials, say: Callable[[str], object]) -> Callable[[float],
     return report
 
 
-def _decoded_differences(imported: Imported, pairs: list[tuple[str, str]]) -> list[Difference]:
+def _decoded_differences(imported: AnyImported, pairs: list[tuple[str, str]]) -> list[Difference]:
     beam = max(imported.decoding.beam, Capacity().beam)
     with TemporaryDirectory() as folder:
         bundle = Path(folder, "bundle")
@@ -153,7 +155,9 @@ def _warnings(trials: Trials, search: Search, best: Candidate) -> Iterator[str]:
     if trials.score(best).misses:  # as with a beam, where a token need not be the top choice
         yield "the examples were confirmed by decoding alone, so no other map was ruled out."
         return
-    lines = _probe_lines(trials.sources, best)
+    longest = max(map(len, trials.sources))  # a model may take no longer one
+    lines = [line for line in _probe_lines(trials.sources, best) if len(line) <= longest * 0.9]
+    lines += trials.sources[:1]
     ours, tokens = _run(trials, best, lines)
     is_live = np.cumsum(tokens == trials.outputs(best, trials.plan(best))[1], 0)[:-1] == 0
     shown: list[set[str]] = []  # the keys that each warning is about
@@ -163,7 +167,7 @@ def _warnings(trials: Trials, search: Search, best: Candidate) -> Iterator[str]:
             continue
         try:
             theirs, _ = _run(trials, rival, lines, tokens)
-        except InputError:
+        except (InputError, CheckpointError):
             continue
         if np.abs(ours - theirs)[is_live].max() < 1e-3 or trials.full_score(rival).misses:
             continue

@@ -30,12 +30,17 @@ _FAMILY_KEYS = ("embedding", "rnn", "wiring", "feed", "decoder.projection", "out
 
 class Search:
     def __init__(
-        self, trials: Trials, layouts: list[Layout], texts: Texts, on_trial: Callable[[float], None]
+        self,
+        trials: Trials,
+        layouts: list[Layout],
+        texts: Texts,
+        on_trial: Callable[[float], None],
+        seconds: float = _SECONDS,
     ) -> None:
         """`on_trial` hears the share of tokens that the best candidate so far gets right."""
         self._trials, self._layouts, self._texts = trials, layouts, texts
         self._on_trial = on_trial
-        self._deadline = time.monotonic() + _SECONDS
+        self._deadline = time.monotonic() + seconds
         self._flawless: dict[str, Candidate] = {}
         self._climbed: set[str] = set()
         self._stuck: set[str] = set()  # peaks whose pairs of changes have been tried
@@ -51,6 +56,8 @@ class Search:
             if peaks:
                 self._escape(min(peaks, key=self._trials.rank))
             while not self._misses(self._best):
+                self._flawless[self._best.name] = self._best
+                self._climb(self._best)  # which also finds its rivals
                 self._simplify()
                 self._trials.full_score(self._best)
                 if not self._misses(self._best):

@@ -154,17 +154,22 @@ class Trials:
         self, candidate: Candidate, lines: Sequence[int], columns: Ids | None, most: float
     ) -> Score:
         try:
-            start, end, outputs = self.outputs(candidate, self.plan(candidate))
-            spelled = {line: ids for line in lines if (ids := outputs[line]) is not None}
-            order = sorted(spelled, key=lambda line: -len(spelled[line]))
-            if not order:
-                return Score(len(lines))
-            if columns is not None:
-                columns = np.union1d(columns, [end])
-            step = self.start(candidate, [self.sources[line] for line in order], columns)
+            return self._force(candidate, lines, columns, most)
         except (CheckpointError, InputError, SpecError) as error:
             self.fault = self.fault or error
             return Score(math.inf)
+
+    def _force(
+        self, candidate: Candidate, lines: Sequence[int], columns: Ids | None, most: float
+    ) -> Score:
+        start, end, outputs = self.outputs(candidate, self.plan(candidate))
+        spelled = {line: ids for line in lines if (ids := outputs[line]) is not None}
+        order = sorted(spelled, key=lambda line: -len(spelled[line]))
+        if not order:
+            return Score(len(lines))
+        if columns is not None:
+            columns = np.union1d(columns, [end])
+        step = self.start(candidate, [self.sources[line] for line in order], columns)
         longest = max(len(ids) for ids in outputs if ids is not None)
         wanted = [[*spelled[line], end] for line in order]
         misses, likelihood, cut_at = 0, 0.0, None

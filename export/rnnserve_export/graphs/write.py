@@ -9,6 +9,7 @@ from rnnserve_export.graphs.builder import Builder
 from rnnserve_export.graphs.encoder import build_encoder
 from rnnserve_export.graphs.step import build_step
 from rnnserve_export.graphs.weights import WeightFile
+from rnnserve_export.imported import ReadyGraphs
 from rnnserve_models.spec import ModelSpec
 
 
@@ -20,3 +21,17 @@ def write_graphs(spec: ModelSpec, folder: Path, precision: Precision) -> None:
             (folder / name).write_bytes(model.SerializeToString())
     for name in (ENCODER, STEP):
         onnx.checker.check_model(folder / name)
+
+
+def write_ready_graphs(graphs: ReadyGraphs, folder: Path) -> None:
+    """Small tensors stay inside a graph, where shape inference can read them."""
+    with (folder / WEIGHT_FILE).open("wb") as file:
+        weights = WeightFile(file)
+        for name, ready in ((ENCODER, graphs.encoder), (STEP, graphs.step)):
+            model = onnx.ModelProto.FromString(ready.SerializeToString())
+            for tensor in model.graph.initializer:
+                if (array := onnx.numpy_helper.to_array(tensor)).size > 256:
+                    own = tensor.name
+                    tensor.CopyFrom(weights.tensor(array))
+                    tensor.name = own
+            (folder / name).write_bytes(model.SerializeToString())

@@ -11,11 +11,16 @@ from typing import cast
 
 from rnnserve.api.errors import CheckpointError
 from rnnserve.bundle.manifest import MANIFEST, STEP
-from rnnserve_export.imported import Imported
+from rnnserve_export.imported import AnyImported, ImportedGraphs
 from rnnserve_export.importers.base import Importer, Overrides
-from rnnserve_export.importers.pytorch.map_file import is_map, listed_files
+from rnnserve_export.importers.pytorch.map_file import is_map, listed_files, names_graphs
 from rnnserve_export.importers.sides import check_codes_are_whole, check_vocabulary_size
-from rnnserve_export.readers.checkpoint import CheckpointFile, is_checkpoint, read_checkpoint_file
+from rnnserve_export.readers.checkpoint import (
+    CheckpointFile,
+    is_checkpoint,
+    read_checkpoint_file,
+    read_graphs,
+)
 from rnnserve_export.readers.tensor_names import named_tensors
 from rnnserve_models.validation import SpecError, validate_spec
 
@@ -45,7 +50,7 @@ _BEST = re.compile(r"(^|[._-])best([._-]|$)")
 _STAGE = re.compile(r"[\d._-]+|best|last|latest|final|epoch|step|iter")
 
 
-def import_checkpoint(path: Path, overrides: Overrides | None = None) -> Imported:
+def import_checkpoint(path: Path, overrides: Overrides | None = None) -> AnyImported:
     """`path` is a checkpoint, or the folder that a toolkit left."""
     overrides = overrides or Overrides()
     return import_file(open_checkpoint(path, overrides), overrides)
@@ -54,6 +59,10 @@ def import_checkpoint(path: Path, overrides: Overrides | None = None) -> Importe
 def open_checkpoint(path: Path, overrides: Overrides) -> CheckpointFile:
     if not path.is_dir():
         return read_checkpoint_file(find_checkpoint(path))
+    graphs = sorted(path.glob("[!.]*.onnx")) or sorted(path.glob("[!.]*/[!.]*.onnx"))
+    graphs = [each for each in graphs if not _is_bundle(each.parent)]
+    if len(graphs) > 1 and (names_graphs(overrides.config) or not _found_in(path)):
+        return read_graphs(path, graphs)
     files = [path / name for name in listed_files(overrides.config)]
     parts = list(map(read_checkpoint_file, files)) or _parts_of_one_model(path)
     if len(parts) < 2:
@@ -66,7 +75,9 @@ def open_checkpoint(path: Path, overrides: Overrides) -> CheckpointFile:
 
 def is_from_a_toolkit(checkpoint: CheckpointFile) -> bool:
     toolkits = _importers(IMPORTERS[1:-1])
-    return checkpoint.format != "folder" and any(each.recognise(checkpoint) for each in toolkits)
+    return checkpoint.format not in ("folder", "onnx") and any(
+        each.recognise(checkpoint) for each in toolkits
+    )
 
 
 def _parts_of_one_model(folder: Path) -> list[CheckpointFile]:
@@ -98,7 +109,11 @@ def _parts_of_one_model(folder: Path) -> list[CheckpointFile]:
     return list(parts.values())
 
 
-def import_file(checkpoint: CheckpointFile, overrides: Overrides) -> Imported:
+def import_file(checkpoint: CheckpointFile, overrides: Overrides) -> AnyImported:
+    if checkpoint.format == "onnx":
+        from rnnserve_export.given_graphs.network import load
+
+        return load(checkpoint, overrides)
     mapped = overrides.config is not None and is_map(overrides.config)
     is_own = checkpoint.format == "folder" or (mapped and checkpoint.format != "keras")
     importers = _importers(("pytorch",) if is_own else IMPORTERS)
@@ -111,7 +126,9 @@ def import_file(checkpoint: CheckpointFile, overrides: Overrides) -> Imported:
     return checked(importer.load(checkpoint, overrides), checkpoint)
 
 
-def checked(imported: Imported, checkpoint: CheckpointFile) -> Imported:
+def checked(imported: AnyImported, checkpoint: CheckpointFile) -> AnyImported:
+    if isinstance(imported, ImportedGraphs):  # which were checked against the originals
+        return imported
     try:
         validate_spec(imported.spec)
     except SpecError as error:

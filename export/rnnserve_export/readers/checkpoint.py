@@ -31,7 +31,7 @@ class CheckpointFile:
     """
 
     path: Path
-    format: Literal["torch", "safetensors", "npz", "keras", "folder"]
+    format: Literal["torch", "safetensors", "npz", "keras", "folder", "onnx"]
     content: Any = field(repr=False)
     metadata: dict[str, str] = field(default_factory=dict)  # safetensors only
     files: tuple[Path, ...] = ()  # that it was read from
@@ -39,7 +39,7 @@ class CheckpointFile:
 
     @property
     def folder(self) -> Path:
-        return self.path if self.format == "folder" else self.path.parent
+        return self.path if self.format in ("folder", "onnx") else self.path.parent
 
 
 def is_checkpoint(head: bytes) -> bool:
@@ -62,6 +62,22 @@ def read_checkpoint_file(path: Path) -> CheckpointFile:
         raise CheckpointError(
             f"{path} is truncated or damaged: {cause}. Copy or download it again."
         ) from None
+
+
+def read_graphs(folder: Path, files: list[Path]) -> CheckpointFile:
+    """Each graph under its file's name."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    graphs = {}
+    for path in files:
+        try:
+            graphs[path.relative_to(folder).as_posix()] = onnx.load(path)
+        except (DecodeError, OSError, ValueError, onnx.checker.ValidationError) as error:
+            raise CheckpointError(
+                f"{path} is truncated or damaged: {error!s:.200}. Copy or download it again."
+            ) from None
+    return CheckpointFile(folder, "onnx", graphs, files=tuple(files), root=folder)
 
 
 def _read(path: Path) -> CheckpointFile:

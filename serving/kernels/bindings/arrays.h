@@ -83,6 +83,7 @@ inline nb::tuple candidate_fields(const Candidates& c, size_t rows) {
 }
 
 void bind_operations(nb::module_& module);
+void bind_scores(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_search(nb::module_& module);
 

@@ -11,6 +11,7 @@ NB_MODULE(_kernels, module) {
     return names;
   });
   bind_operations(module);
+  bind_scores(module);
   bind_runtime(module);
   bind_search(module);
 }

@@ -22,6 +22,13 @@ bool factor(const float* x, int width, float* y) {
   return !lanes_above(-to_floats(outside), Floats{});
 }
 
+// Two fractions share a division. The cap keeps the product of their denominators finite;
+// positive floats order as integers do, and an integer minimum runs on more ports.
+RNNSERVE_INLINE Floats denominator(Floats q, Floats k) {
+  const Ints bits = (Ints)fma(q, k, splat(1)), cap = (Ints)splat(0x1p40f);
+  return (Floats)(bits < cap ? bits : cap);
+}
+
 // Adds the terms of two vectors of one key.
 template <Scoring kScoring>
 RNNSERVE_INLINE Floats add_terms(Floats sum, const float* query, const Floats* v,
@@ -32,12 +39,6 @@ RNNSERVE_INLINE Floats add_terms(Floats sum, const float* query, const Floats* v
   } else if constexpr (kScoring == Scoring::kAdditive) {
     return fma(v[0], sigmoid(-2.0f * (q[0] + k0)), fma(v[1], sigmoid(-2.0f * (q[1] + k1)), sum));
   } else {
-    // Two fractions share a division. The cap keeps the product of their denominators finite;
-    // positive floats order as integers do, and an integer minimum runs on more ports.
-    const auto denominator = [](Floats q, Floats k) {
-      const Ints bits = (Ints)fma(q, k, splat(1)), cap = (Ints)splat(0x1p40f);
-      return (Floats)(bits < cap ? bits : cap);
-    };
     const Floats d0 = denominator(q[0], k0), d1 = denominator(q[1], k1);
     return sum + fma(v[0], d1, v[1] * d0) / (d0 * d1);
   }

@@ -65,6 +65,10 @@ struct Kernels {
   // Meanwhile it fetches `soon` into the cache.
   void (*score)(Scoring, const Block& queries, const float* v, const Block& keys,
                 const Block& scores, const Block& soon);
+  // From a loss's gradient by each additive score. It sets `by_query` and `by_v`, and adds to
+  // `by_key`. The caller multiplies `by_query` and `by_key` by v.
+  void (*score_gradients)(Scoring, const Block& queries, const Block& keys, const Block& by_score,
+                          const Block& by_query, const Block& by_key, float* by_v);
   void (*softmax)(float* scores, int length);
   void (*weighted_sum)(const Block& weights, const Block& values, const Block& y);
 

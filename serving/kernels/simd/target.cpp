@@ -1,6 +1,7 @@
 // Compiled once per instruction set, into a table named RNNSERVE_TARGET.
 #include "simd/attention.h"
 #include "simd/elementwise.h"
+#include "simd/gradients.h"
 #include "simd/multiply.h"
 #include "simd/softmax.h"
 
@@ -23,6 +24,7 @@ const Kernels RNNSERVE_TARGET = {RNNSERVE_NAME(RNNSERVE_TARGET),
                                  lstm,
                                  factor,
                                  score,
+                                 score_gradients,
                                  softmax,
                                  weighted_sum,
                                  log_sum_exp,

@@ -23,6 +23,16 @@ def additive_attention(
     context: Floats,
     weights: Floats,
 ) -> None: ...
+def additive_scores(query: Floats, keys: Floats, v: Floats, scores: Floats) -> None: ...
+def additive_gradients(
+    query: Floats,
+    keys: Floats,
+    v: Floats,
+    by_score: Floats,
+    by_query: Floats,
+    by_key: Floats,
+    by_v: NDArray[np.float64],
+) -> None: ...
 def select(logits: Floats, rows: Rows, /) -> _Candidates: ...
 
 class Pool:

@@ -190,6 +190,15 @@ class Translator:
     ) -> tuple[list[Passage], list[Sentence]]:
         codecs, limits = self._codecs, self.limits
         check_bytes([*texts, options.prefix], limits)
+        if self.bundle.manifest.model.score == "none" and (
+            options.attention
+            or options.alignments
+            or options.replace_unknown
+            or options.coverage_penalty
+        ):
+            raise InputError(
+                "this model gives no attention weights. Leave out the options that need them."
+            )
         prefix = []
         if options.prefix:
             prefix = target_pieces(codecs.target, options.prefix, limits, "the prefix")

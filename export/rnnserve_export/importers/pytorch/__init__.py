@@ -4,13 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from rnnserve.api.errors import CheckpointError
-from rnnserve.bundle.manifest import Decoding
 from rnnserve_export.imported import Imported
 from rnnserve_export.importers.base import Overrides
 from rnnserve_export.importers.pytorch.map_file import Map, TextMap, find_map, parse_map
 from rnnserve_export.importers.pytorch.model import build_spec
 from rnnserve_export.importers.pytorch.modules import Modules
-from rnnserve_export.importers.pytorch.vocabulary import Vocabulary
+from rnnserve_export.importers.pytorch.vocabulary import Vocabulary, read_text_map
 from rnnserve_export.readers.checkpoint import CheckpointFile
 from rnnserve_export.readers.configs import read_config
 from rnnserve_export.readers.tensor_names import named_tensors
@@ -49,29 +48,10 @@ def with_text(
     plan: TextMap,
     path: Path,
 ) -> Imported:
-    source, target = (
-        Vocabulary(checkpoint, overrides, plan.source, path, "source", len(spec.source_embedding)),
-        Vocabulary(checkpoint, overrides, plan.target, path, "target", spec.output.outputs),
-    )
-    search = plan.decoding
-    return Imported(
-        toolkit=toolkit,
-        spec=with_padding(spec, plan, source),
-        source=source.side(plan.source),
-        target=target.side(plan.target),
-        decoding=Decoding(
-            rule="opennmt",
-            start=target.id("start", plan.target.start, len(spec.target_embedding)),
-            end=target.id("end", plan.target.end),
-            banned=tuple(target.id("banned", token) for token in plan.target.banned),
-            beam=search.beam,
-            length_penalty=search.length_penalty,
-            alpha=search.alpha,
-            max_length=search.max_length,
-            **({"length_extra": search.max_length} if search.max_length else {}),
-        ),
-        is_mapped=True,
-    )
+    sizes = len(spec.source_embedding), spec.output.outputs, len(spec.target_embedding)
+    text = read_text_map(checkpoint, overrides, plan, path, *sizes)
+    spec = with_padding(spec, plan, text.source_vocabulary)
+    return Imported(toolkit, spec, text.source, text.target, text.decoding, is_mapped=True)
 
 
 def with_padding(spec: ModelSpec, plan: TextMap, source: Vocabulary) -> ModelSpec:

@@ -193,6 +193,10 @@ def listed_files(path: Path | None) -> list[str]:
     return names
 
 
+def names_graphs(path: Path | None) -> bool:
+    return path is not None and bool(re.search(r"^graphs *:", read_text(path), re.MULTILINE))
+
+
 def find_map(checkpoint: Path) -> Path | None:
     folder = checkpoint if checkpoint.is_dir() else checkpoint.parent
     nearby = [path for path in sorted(folder.glob("[!.]*.y*ml")) if path.is_file()]

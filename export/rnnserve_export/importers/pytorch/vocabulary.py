@@ -4,13 +4,21 @@ import difflib
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rnnserve.api.errors import CheckpointError
-from rnnserve.bundle.manifest import Tokenizer
+from rnnserve.bundle.manifest import Decoding, Tokenizer
 from rnnserve_export.imported import Side
 from rnnserve_export.importers.base import Overrides, SideName, unreadable
-from rnnserve_export.importers.pytorch.map_file import Place, Source, Target, Text, Token, map_error
+from rnnserve_export.importers.pytorch.map_file import (
+    Place,
+    Source,
+    Target,
+    Text,
+    TextMap,
+    Token,
+    map_error,
+)
 from rnnserve_export.importers.sides import build_side, check_vocabulary_size
 from rnnserve_export.importers.subword_models import read_subword_model, sentencepiece_pieces
 from rnnserve_export.readers.checkpoint import CheckpointFile
@@ -136,3 +144,37 @@ class Vocabulary:
                 raise self._error("vocabulary", fault)
             part, keys = parts[key], keys[len(key) + 1 :]
         return part
+
+
+class MappedText(NamedTuple):
+    source: Side
+    target: Side
+    decoding: Decoding
+    source_vocabulary: Vocabulary
+
+
+def read_text_map(
+    checkpoint: CheckpointFile,
+    overrides: Overrides,
+    plan: TextMap,
+    path: Path,
+    sources: int,
+    targets: int,
+    starts: int,
+) -> MappedText:
+    """For a model with so many source ids, output ids, and ids that can start an output."""
+    source = Vocabulary(checkpoint, overrides, plan.source, path, "source", sources)
+    target = Vocabulary(checkpoint, overrides, plan.target, path, "target", targets)
+    search = plan.decoding
+    decoding = Decoding(
+        rule="opennmt",
+        start=target.id("start", plan.target.start, starts),
+        end=target.id("end", plan.target.end),
+        banned=tuple(target.id("banned", token) for token in plan.target.banned),
+        beam=search.beam,
+        length_penalty=search.length_penalty,
+        alpha=search.alpha,
+        max_length=search.max_length,
+        **({"length_extra": search.max_length} if search.max_length else {}),
+    )
+    return MappedText(source.side(plan.source), target.side(plan.target), decoding, source)

@@ -44,7 +44,9 @@ def open_cpu(bundle: Bundle, capacity: Capacity, workers: int) -> list[Backend]:
     except UnknownOperatorError as operator:
         from rnnserve.backends.onnx_cpu import open_onnx_cpu
 
-        _log.warning("using ONNX Runtime, since the native executor lacks %s", operator)
+        # A wider signature says as much itself, so only a surprise is worth a warning.
+        level = logging.INFO if bundle.manifest.signature else logging.WARNING
+        _log.log(level, "using ONNX Runtime, since the native executor lacks %s", operator)
         return open_onnx_cpu(bundle, capacity, workers)
     except (ValueError, TypeError, LookupError) as error:
         cause = str(error).splitlines()[0]
