@@ -179,7 +179,9 @@ class Keras(_FromSpec):
 
 def unfit(checkpoint: CheckpointFile, lacking: str, texts: Texts) -> CheckpointError:
     message = f"cannot find {lacking} in {checkpoint.path}."
-    if "vocabularies" in lacking:
+    if "vocabularies" in lacking and texts.fault:
+        message += f" With the one that was given: {texts.fault}"
+    elif "vocabularies" in lacking:
         sizes = ", ".join(f"{table.size:,}" for table in texts.tables[:10]) or "none"
         message += (
             f" The vocabularies there have these sizes: {sizes}. Put both beside the weights, "

@@ -57,6 +57,7 @@ class Texts:
         self._sources, self._outputs = zip(*pairs, strict=True)
         self._saved: list[Any] = [checkpoint.content]
         self.tables = find_vocabularies(checkpoint, skipped, self._saved.append)
+        self.fault: RnnserveError | None = None  # with a vocabulary that the user named
         self._readings: dict[tuple[str, int], list[Reading]] = {}
 
     def readings(self, side: SideName, size: int) -> list[Reading]:
@@ -73,9 +74,8 @@ class Texts:
                 keys = {f"{side}.{k}": v for k, v in (place.keys | {"tokenizer": kind}).items()}
                 try:
                     reading = self._plain_reading(side, size, keys, place)
-                except RnnserveError:
-                    if not place.keys:  # it is the user's own choice that cannot be used
-                        raise
+                except RnnserveError as error:
+                    self.fault = self.fault if place.keys else self.fault or error
                     continue
                 keras = (table and table.keras) or {}
                 if keras and bool(keras["char_level"]) != (kind == "characters"):

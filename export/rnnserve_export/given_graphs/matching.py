@@ -24,6 +24,7 @@ from rnnserve_models.spec import ModelSpec
 
 _SECONDS = 10
 _GATE_ORDER = {"GRU": [1, 0, 2], "LSTM": [0, 2, 3, 1]}  # where ONNX has each of PyTorch's gates
+_RESHAPING = ("Cast", "Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _PLAIN_TEXT = {"tokenizer": "words", "lowercase": False, "strip_accents": False, "replace": []}
 
 
@@ -78,6 +79,10 @@ def _tensors(model: ModelProto) -> Iterator[tuple[str, Any]]:
             array = arrays[node.input[0]]
             turned = node.op_type == "Transpose"
             arrays[node.output[0]] = array.transpose(_attribute(node, "perm")) if turned else array
+        elif node.op_type in _RESHAPING and node.input[0] in arrays:
+            array = arrays[node.input[0]]
+            if array.size in array.shape:  # a vector, however it stands
+                arrays[node.output[0]] = array.ravel()
     added = {
         product: arrays[bias]
         for node in graph.node

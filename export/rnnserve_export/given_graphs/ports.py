@@ -224,7 +224,7 @@ def _embedded(model: onnx.ModelProto) -> tuple[str, int]:
     origins = {name: name for name in _declared(model)}
     found: list[tuple[int, str]] = []
     for node in graph.node:
-        table = tables.get(node.input[0], ()) if node.op_type == "Gather" else ()
+        table = list(tables.get(node.input[0], ())) if node.op_type == "Gather" else []
         if len(table) == 2 and node.input[1] in origins:
             found.append((table[0], origins[node.input[1]]))
         elif node.op_type != "Shape":
