@@ -14,7 +14,7 @@ WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; import rnnserve.__main
 
 
 def measure(seed, width, folder):
-    owner = Owner(seed, width, steps=60, more_tokens=10_000, by_character=False)
+    owner = Owner(seed, width, steps=200, more_tokens=10_000, by_character=False)
     owner.save(folder / "model")
     files = [folder / "source", folder / "output"]
     for file, lines in zip(files, zip(*owner.examples(20), strict=True), strict=True):
@@ -31,7 +31,7 @@ def measure(seed, width, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=512)
-    parser.add_argument("--models", type=int, default=5)
+    parser.add_argument("--models", type=int, default=4)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         rows = [measure(seed, args.width, Path(folder, str(seed))) for seed in range(args.models)]
