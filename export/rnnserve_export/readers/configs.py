@@ -48,7 +48,11 @@ _TAGGED.add_multi_constructor("", lambda loader, tag, node: Placeholder(tag, ())
 def read_config(path: Path, *, as_text: bool = False) -> dict[Any, Any]:
     """With `as_text`, YAML's `no` and `1` stay strings, as the tokens of a vocabulary must."""
     text = _text(path)
-    content = parse_json(text, path) if path.suffix == ".json" else parse_yaml(text, path, as_text)
+    content = (
+        parse_json(text, path)
+        if path.suffix.lower() == ".json"
+        else parse_yaml(text, path, as_text)
+    )
     if not isinstance(content, dict):
         fault = "does not hold keys and values" if text.strip() else "is empty"
         raise CheckpointError(f"{path} {fault}. Give the file that the model was trained with.")

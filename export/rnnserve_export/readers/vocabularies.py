@@ -28,8 +28,8 @@ _NOT_ENTERED = ("__pycache__", "node_modules", "site-packages", "venv")
 _MAX_FILES, _MAX_FILE_BYTES, _MAX_FOLDER_DEPTH = 300, 64 << 20, 3
 _MAX_DEPTH, _MAX_VISITS, _MAX_PARTS = 8, 20_000, 200
 _MAX_UNNAMED = 8  # code often keeps its first ids, such as the padding's, out of the table
-_COLUMNS = re.compile(r"(?P<token>.+?)[ \t]+(?P<number>-?\d+(\.\d+)?(e-?\d+)?)")
-_NUMBER_FIRST = re.compile(r"(?P<number>\d+)[ \t]+(?P<token>.+)")
+_COLUMNS = re.compile(r"(?P<token>.+?)(?:[ \t]+|[,;])(?P<number>-?\d+(\.\d+)?(e-?\d+)?)")
+_NUMBER_FIRST = re.compile(r"(?P<number>\d+)(?:[ \t]+|[,;])(?P<token>.+)")
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,9 @@ def nearby_files(checkpoint: CheckpointFile) -> list[Path]:
             and not os.path.exists(path / "decoder_step.onnx")
         ]
     # In a crowded folder, the likely names are the ones that must not be cut off.
-    found.sort(key=lambda path: not (path.suffix in _STRUCTURED or "vocab" in path.name.lower()))
+    found.sort(
+        key=lambda path: not (path.suffix.lower() in _STRUCTURED or "vocab" in path.name.lower())
+    )
     return found[:_MAX_FILES]
 
 
@@ -94,7 +96,7 @@ def read_saved(path: Path) -> Any:
             head = file.read(512)
         if is_checkpoint(head):
             return read_checkpoint_file(path).content
-        if head.startswith(b"\x80") or path.suffix in _PICKLES:
+        if head.startswith(b"\x80") or path.suffix.lower() in _PICKLES:
             stream = io.BytesIO(data := path.read_bytes())
             dumps = [read_pickle(stream, _numpy_scalar)]
             while data.startswith(b"\x80", stream.tell()):  # one dump after another
@@ -104,9 +106,9 @@ def read_saved(path: Path) -> Any:
         raise CheckpointError(f"cannot read {path}: {error.strerror or error}.") from None
     except ValueError as error:
         raise CheckpointError(f"{path} is truncated or damaged: {error!s:.200}.") from None
-    if path.suffix == ".json":
+    if path.suffix.lower() == ".json":
         return _parsed(read_json(path))
-    if path.suffix in (".yaml", ".yml"):
+    if path.suffix.lower() in (".yaml", ".yml"):
         return read_config(path, as_text=True)
     return _from_lines(read_vocabulary_lines(path), path)
 
@@ -151,7 +153,7 @@ def table_of(part: Any) -> Table | None:
 def _is_id(value: Any) -> bool:
     if isinstance(value, str):  # JSON's keys are text
         return value.isascii() and value.isdigit() and len(value) < 9
-    return type(value) is int and value >= 0
+    return type(value) in (int, float) and value >= 0 and value % 1 == 0
 
 
 def _walk(content: Any) -> Iterator[Table]:
@@ -194,11 +196,12 @@ def _from_lines(lines: list[str], path: Path) -> Table:
         lines.pop()
     if all(line.endswith((" ", "\t")) for line in lines):
         lines = [line.rstrip(" \t") for line in lines]
-    if not (lines and all(" " in line or "\t" in line for line in lines)):
+    filled = [line for line in lines if line.strip()]
+    if not (filled and all(re.search("[ \t,;]", line) for line in filled)):
         return Table(dict(enumerate(lines)), is_list=True)
     for pattern in (_NUMBER_FIRST, _COLUMNS):
-        rows = list(filter(None, map(pattern.fullmatch, lines)))
-        if len(rows) == len(lines):
+        rows = list(filter(None, map(pattern.fullmatch, filled)))
+        if len(rows) == len(filled):
             if table := table_of({row["token"]: row["number"] for row in rows}):
                 return table
             if pattern is _COLUMNS:  # the numbers are counts or scores

@@ -67,12 +67,14 @@ def test_torch_files_and_several_dumps_in_one_file(tmp_path):
     [
         ("a.json", json.dumps(IDS)),
         ("a.json", json.dumps({"stoi": IDS, "itos": BY_ID})),
+        ("A.JSON", json.dumps({token: float(index) for token, index in IDS.items()})),
+        ("a.csv", "".join(f"{token},{index}\n\n" for token, index in IDS.items())),
         ("a.txt", "\r\n".join(TOKENS)),
         ("a.txt", "".join(f"{token}\t{index}\n" for token, index in reversed(IDS.items()))),
         ("a.txt", "".join(f"{index} {token}\n" for token, index in IDS.items())),
         ("a.txt", "".join(f"{token} {900 - 99 * index}\n" for token, index in IDS.items())),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_text(name, text, encoding, tmp_path):
     (tmp_path / name).write_bytes(text.encode(encoding))
