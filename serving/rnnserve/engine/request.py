@@ -25,6 +25,7 @@ _NODE = 80  # of the search's tree, with room for it to grow
 _TOKEN_KEPT = 72
 _TOKEN_REPLIED = 32
 _ALIGNMENT = 400
+_ATTENTION_ROW = 500  # beside its weights
 _WEIGHT_KEPT = 4
 _WEIGHT_REPLIED = 28
 _COPIES_OF_WEIGHTS = 3  # as they leave the search
@@ -56,7 +57,8 @@ def cost_of(sentence: Sentence, settings: _kernels.SearchSettings) -> Cost:
         weights = length * _WEIGHT_KEPT
         per_step += (options.n_best if settings.replays else rows) * weights * _COPIES_OF_WEIGHTS
         kept += weights
-        replied += options.alignments * _ALIGNMENT + options.attention * length * _WEIGHT_REPLIED
+        replied += options.alignments * _ALIGNMENT
+        replied += options.attention * (_ATTENTION_ROW + length * _WEIGHT_REPLIED)
     if options.coverage_penalty:
         per_step += rows * length * 16 // longest
     # Work is rounded up, to be fair to others. Memory is not, since it decides refusals.

@@ -75,6 +75,16 @@ def test_only_the_server_limits_memory_and_it_gets_all_of_it_back(tiny):
         assert len(translator.translate(texts * 40, **options)) == 40
 
 
+def test_each_row_of_attention_counts_even_if_it_has_one_weight(tiny):
+    options = {"attention": True, "beam": 1, "min_length": 4096}
+    with (
+        running_server(tiny, "--max-memory", 20) as server,
+        Client(server.address) as client,
+        pytest.raises(InputError, match="--max-memory"),
+    ):
+        client.translate(["w3"] * 10, **options)  # a reply of about 25 MB
+
+
 def test_an_output_far_longer_than_expected_is_refused_when_it_passes_the_limit(tiny):
     options = {"beam": 1, "max_length": 4096, "length_penalty": 10}
     with Translator(tiny, threads=1) as translator:
