@@ -15,13 +15,13 @@ from rnnserve_export.given_graphs.ports import LENGTH, ROWS, Input, Template, si
 
 class Adapters:
     def __init__(self, lengths: str) -> None:
-        """`lengths` has a source length for each row, and they are all the same."""
+        """`lengths` has a source length for each row."""
         self.nodes: list[NodeProto] = []
         self._numbers = itertools.count()
         wide = self.add("Cast", lengths, to=TensorProto.INT64)
         self._sizes = {
             ROWS: self.add("Shape", lengths),
-            LENGTH: self.add("Gather", wide, self.constant([0])),
+            LENGTH: self.add("ReduceMax", wide),
         }
 
     def add(self, operator: str, *inputs: str, name: str = "", **attributes: Any) -> str:
@@ -35,20 +35,28 @@ class Adapters:
     def reshaped(self, x: str, template: Sequence[int | str], name: str = "") -> str:
         return self.add("Reshape", x, self._shape(template), name=name)
 
-    def to_port(self, x: str, template: Template, name: str) -> None:
+    def to_port(self, x: str, template: Template, name: str = "") -> str:
         """From their layout to ours."""
-        order = _order(template)
+        order = canonical_order(template)
         x = self.add("Cast", x, to=TensorProto.FLOAT)
         if order != sorted(order):
             x = self.add("Transpose", x, perm=order)
-        self.reshaped(x, [ROWS, *[LENGTH] * (LENGTH in template), size_of(template)], name)
+        return self.reshaped(x, [ROWS, *[LENGTH] * (LENGTH in template), size_of(template)], name)
 
     def from_port(self, x: str, port: Input, name: str) -> None:
-        order = _order(port.template)
+        order = canonical_order(port.template)
         x = self.reshaped(x, [port.template[axis] for axis in order])
         if order != sorted(order):
             x = self.add("Transpose", x, perm=np.argsort(order).tolist())
         self.add("Cast", x, name=name, to=helper.np_dtype_to_tensor_dtype(port.dtype))
+
+    def part(self, x: str, index: int, size: int) -> str:
+        """One of the equal parts of the last axis."""
+        bounds = ([index * size], [(index + 1) * size], [-1])
+        return self.add("Slice", x, *map(self.constant, bounds))
+
+    def filled(self, value: float, template: Sequence[int | str]) -> str:
+        return self.add("Expand", self.constant(value, np.float32), self._shape(template))
 
     def fill(self, origin: str, port: Input, name: str) -> None:
         value = self._sizes[LENGTH] if origin == "length" else self.constant([origin == "ones"])
@@ -70,5 +78,6 @@ class Adapters:
         return self.add("Concat", *parts, axis=0) if parts else self.constant([])
 
 
-def _order(template: Template) -> list[int]:
+def canonical_order(template: Template) -> list[int]:
+    """Its axes as a port has them: rows, positions, then the rest."""
     return sorted(range(len(template)), key=lambda a: (template[a] != ROWS, template[a] != LENGTH))

@@ -5,6 +5,8 @@ graphs' weights are searched as a checkpoint's are, and the result must give the
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +25,16 @@ from rnnserve_export.readers.checkpoint import CheckpointFile
 from rnnserve_models.spec import ModelSpec
 
 _SECONDS = 10
+_LENGTHS = [2, 3, 4, 5, 6, 7, 9, 13]
 _GATE_ORDER = {"GRU": [1, 0, 2], "LSTM": [0, 2, 3, 1]}  # where ONNX has each of PyTorch's gates
 _RESHAPING = ("Cast", "Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _PLAIN_TEXT = {"tokenizer": "words", "lowercase": False, "strip_accents": False, "replace": []}
 
 
-def matching_spec(pair: Pair, plan: GraphMap, start: int, path: Path) -> ModelSpec | None:
-    expected = list(traces(pair, plan, [2, 3, 4, 5, 6, 7, 9, 13] * 3, start))
+def matching_spec(
+    pair: Pair, plan: GraphMap, start: int, padding: int | None, path: Path
+) -> ModelSpec | None:
+    expected = list(traces(pair, plan, _LENGTHS * 3, start, padding, pads=False))
     size = expected[0].log_probabilities.shape[1]
     if start >= size:
         return None
@@ -58,7 +63,15 @@ def matching_spec(pair: Pair, plan: GraphMap, start: int, path: Path) -> ModelSp
     except CheckpointError:
         return None
     specs = (network.spec(trials.plan(candidate)) for candidate in search.rivals()[:50])
-    return next((spec for spec in specs if _agrees(spec, expected)), None)
+    spec = next((spec for spec in specs if _agrees(spec, expected)), None)
+    if spec is None or padding is None:
+        return spec
+    padded = list(traces(pair, plan, _LENGTHS, start, padding, pads=True))
+    ways = (
+        replace(spec, attention=replace(spec.attention, masked_token=masked), skipped_token=skipped)
+        for masked, skipped in product((None, padding), repeat=2)
+    )
+    return next((spec for spec in ways if _agrees(spec, padded)), None)
 
 
 def _agrees(spec: ModelSpec, expected: list[Trace]) -> bool:

@@ -1,7 +1,6 @@
 """Two graphs as the search sees them, and as an importer does."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import permutations
 from pathlib import Path
 from typing import Any, cast
@@ -34,9 +33,8 @@ from rnnserve_export.given_graphs.ports import (
     template_of,
 )
 from rnnserve_export.given_graphs.wrapping import longest_source, wrap
-from rnnserve_export.imported import AnyImported, ImportedGraphs
+from rnnserve_export.imported import AnyImported, Imported, ImportedGraphs
 from rnnserve_export.importers.base import Overrides
-from rnnserve_export.importers.pytorch import with_text
 from rnnserve_export.importers.pytorch.map_file import TextMap, find_map, map_error, parse_map
 from rnnserve_export.importers.pytorch.vocabulary import Vocabulary, read_text_map
 from rnnserve_export.readers.checkpoint import CheckpointFile
@@ -115,14 +113,16 @@ class Graphs:
         pair, place = self._pair, (self._checkpoint, overrides or Overrides(), plan, self._path)
         size = len(pair.advance(plan, pair.first_inputs(plan, [1] * pair.lengths[0]), 0))
         text = read_text_map(*place, pair.source_size, size, size + 1)
-        spec = None
+        spec, padding = None, None
+        if plan.source.padding:
+            padding = text.source_vocabulary.id("padding.token", plan.source.padding.token)
         if not longest_source(pair, plan) or pair.fixed_length:
-            spec = matching_spec(pair, plan, text.decoding.start, self._path)
+            spec = matching_spec(pair, plan, text.decoding.start, padding, self._path)
         if spec is None:
-            graphs = wrap(pair, plan, text.decoding.start)
+            graphs = wrap(pair, plan, text.decoding.start, padding)
             return ImportedGraphs("ONNX", graphs, text.source, text.target, text.decoding)
         found = f"fused and hoisted: the {spec.attention.score} score; both graphs run natively"
-        return replace(with_text("ONNX", spec, *place), findings=(found,))
+        return Imported("ONNX", spec, text.source, text.target, text.decoding, True, (found,))
 
     def _origins(self, name: str) -> dict[Any, float]:
         pair, port = self._pair, self._pair.step_inputs[name]

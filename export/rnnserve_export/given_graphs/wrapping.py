@@ -1,8 +1,9 @@
-"""Gives two graphs a bundle's ports, and hoists what the source alone decides out of the step."""
+"""Gives two graphs a bundle's ports, fuses their attention, and hoists what the source decides."""
 
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import onnx
@@ -16,6 +17,7 @@ from rnnserve.bundle.manifest import Model
 from rnnserve.bundle.signature import Port, Signature
 from rnnserve_export.examples.forcing import log_softmax
 from rnnserve_export.given_graphs.adapters import Adapters
+from rnnserve_export.given_graphs.fusion import Fused, find_attentions
 from rnnserve_export.given_graphs.ports import (
     LENGTH,
     ROWS,
@@ -27,18 +29,18 @@ from rnnserve_export.given_graphs.ports import (
     run,
     session,
     size_of,
-    sized,
-    template_of,
 )
+from rnnserve_export.given_graphs.step_values import StepValues
 from rnnserve_export.graphs.builder import port as value_port
+from rnnserve_export.graphs.functions import OPSET, function
 from rnnserve_export.imported import ReadyGraphs
 from rnnserve_models.spec import Array
 
 TOLERANCE = 1e-3  # in log-probability, against the original graphs
-_COSTLY = ("MatMul", "Gemm", "Conv", "Einsum")
 _CONSTANTS = ("zeros", "ones", "length")
 _E, _S = "encoder/", "step/"
 _TEST_ROWS = 3
+_REWRITES = (("fuse", "hoist"), ("hoist",), ())
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,18 @@ class Trace:
         return bool(gaps.max() < TOLERANCE)
 
 
-def traces(pair: Pair, plan: GraphMap, lengths: Sequence[int], start: int) -> Iterator[Trace]:
+def traces(
+    pair: Pair, plan: GraphMap, lengths: Sequence[int], start: int, padding: int | None, pads: bool
+) -> Iterator[Trace]:
+    """The token `padding` stands only where the map puts it, and there only with `pads`."""
     dice = random.Random(0)
+    tokens_read = [token for token in range(min(pair.source_size, 2000)) if token != padding]
     for length in lengths:
-        source = dice.choices(range(min(pair.source_size, 2000)), k=pair.fixed_length or length)
+        source = dice.choices(tokens_read, k=pair.fixed_length or length)
+        if pads and padding is not None and plan.source.padding:
+            count = dice.randrange(1, max(2, len(source) - 1))
+            source = [padding] * count + source[count:]
+            source = source if plan.source.padding.side == "before" else source[::-1]
         values, tokens, rows = pair.first_inputs(plan, source), [start], []
         for _ in range(8):
             rows.append(log_softmax(as_logits(pair.advance(plan, values, tokens[-1]))))
@@ -74,18 +84,16 @@ def longest_source(pair: Pair, plan: GraphMap) -> int | None:
     return min(limits, default=None)
 
 
-def wrap(pair: Pair, plan: GraphMap, start: int) -> ReadyGraphs:
+def wrap(pair: Pair, plan: GraphMap, start: int, padding: int | None) -> ReadyGraphs:
     """The fastest form that agrees with the originals."""
     longest = longest_source(pair, plan)
     lengths = [min(length, longest or length) for length in (2, 9, 13) for _ in range(_TEST_ROWS)]
-    expected = list(traces(pair, plan, lengths, start))
+    expected = list(traces(pair, plan, lengths, start, padding, pads=True))
     can_batch = all(ROWS in port.template for port in pair.step_inputs.values())
     fault = "its output differs"
-    for batches, hoists in ((True, True), (True, False), (False, True), (False, False)):
-        if batches and not can_batch:
-            continue
+    for batches, rewrites in product((True, False) if can_batch else (False,), _REWRITES):
         try:
-            graphs = _Wrapper(pair, plan, batches, hoists, longest).graphs(expected[0])
+            graphs = _Wrapper(pair, plan, batches, rewrites, longest).graphs(expected[0])
             if _agrees(graphs, expected, _TEST_ROWS if batches else 1):
                 return graphs
         except CheckpointError as error:
@@ -122,10 +130,18 @@ def _agrees(graphs: ReadyGraphs, expected: list[Trace], rows: int) -> bool:
 
 class _Wrapper:
     def __init__(
-        self, pair: Pair, plan: GraphMap, batches: bool, hoists: bool, longest: int | None
+        self,
+        pair: Pair,
+        plan: GraphMap,
+        batches: bool,
+        rewrites: Sequence[str],
+        longest: int | None,
     ) -> None:
         self._pair, self._plan, self._batches, self._longest = pair, plan, batches, longest
-        opset = max(11, *map(_opset, (pair.encoder, pair.step)))
+        self._values = values = StepValues(pair, plan, _TEST_ROWS if batches else 1, longest)
+        found = find_attentions(values) if "fuse" in rewrites else ()
+        self._fused = [Fused(values, each, number, _S) for number, each in enumerate(found)]
+        opset = max(OPSET if self._fused else 11, *map(_opset, (pair.encoder, pair.step)))
         self._encoder, self._step = (
             _renamed(pair.encoder, _E, opset),
             _renamed(pair.step, _S, opset),
@@ -136,30 +152,33 @@ class _Wrapper:
             for name, port in pair.step_inputs.items()
             if name not in (pair.token, *self._states)
         }
-        self._hoisted = self._source_only() if hoists else {}
+        self._hoisted = values.source_only() if "hoist" in rewrites else {}
 
     def graphs(self, trace: Trace) -> ReadyGraphs:
         pair, plan = self._pair, self._plan
         output = pair.advance(plan, pair.first_inputs(plan, trace.source), trace.tokens[0])
-        weights = self._weights()
-        goals = [_S + name for name in (plan.graphs.logits, *plan.next_states.values(), *weights)]
-        nodes = needed_nodes(self._step.graph.node, goals, {_S + name for name in self._hoisted})
+        weights = dict(list(self._values.softmaxes().items())[-1:])
+        goals = [_S + name for name in (plan.graphs.logits, *plan.next_states.values())]
+        around = Adapters(names.LENGTHS)
+        rewritten = self._rewritten(around)
+        given = {_S + name for name in self._hoisted}
+        nodes = needed_nodes(rewritten, [*goals, *(_S + name for name in weights)], given)
         read = {name for node in nodes for name in reads(node)}
         fixed = {name: port for name, port in self._fixed.items() if _S + name in read}
         constants = {n: p for n, p in fixed.items() if plan.step_inputs[n] in _CONSTANTS}
-        memory = {n: p for n, p in fixed.items() if n not in constants} | self._hoisted
+        hoisted = {name: port for name, port in self._hoisted.items() if _S + name in read}
+        memory = {n: p for n, p in fixed.items() if n not in constants} | hoisted
+        stored = [_port(f"memory_{i}", port) for i, port in enumerate(memory.values())]
+        pools = [port for each in self._fused for port in each.memory]
         signature = Signature(
-            memory=tuple(_port(f"memory_{i}", port) for i, port in enumerate(memory.values())),
+            memory=(*stored, *pools),
             states=tuple(_port(names.state(i), p) for i, p in enumerate(self._states.values())),
             alone=("encoder",) if self._batches else ("encoder", "step"),
         )
-        kept = dict(
-            zip(
-                (*signature.memory, *signature.states), (memory | self._states).items(), strict=True
-            )
-        )
+        if not any(port.per_position for port in (*stored, *signature.states)) and self._batches:
+            self._require_any_lengths(needed_nodes(rewritten, goals, given))
+        kept = dict(zip((*stored, *signature.states), (memory | self._states).items(), strict=True))
 
-        around = Adapters(names.LENGTHS)
         around.from_port(names.TOKENS, pair.step_inputs[pair.token], _S + pair.token)
         for name, port in constants.items():
             around.fill(plan.step_inputs[name], port, _S + name)
@@ -187,7 +206,7 @@ class _Wrapper:
             value_port(n, "rows", kind=TensorProto.INT32)
             for n in (names.TOKENS, names.SLOTS, names.LENGTHS)
         ]
-        step = self._model(around.nodes, [*counts, *map(_declared, kept)], outputs)
+        step = self._model(around.nodes, [*counts, *map(_declared, (*kept, *pools))], outputs)
 
         tensors = (*pair.encoder.graph.initializer, *pair.step.graph.initializer)
         model = Model(
@@ -198,14 +217,35 @@ class _Wrapper:
             parameters=sum(int(np.prod(tensor.dims)) for tensor in tensors),
         )
         findings = [
-            f"hoisted: {', '.join(self._hoisted) or 'nothing'}",
-            "fused: nothing, since the graphs match no model that the native executor runs",
+            f"hoisted: {', '.join([*hoisted, *['keys and values'] * bool(pools)]) or 'nothing'}",
+            f"fused: {', '.join(each.describe() for each in self._fused) or 'nothing'}",
+            "ONNX Runtime runs the rest, since the graphs match no model that a map describes",
             *["the step is right only for one row at a time, so it is run that way"]
             * (not self._batches),
         ]
         return ReadyGraphs(
             self._wrapped_encoder(kept), step, model, signature, self._longest, tuple(findings)
         )
+
+    def _rewritten(self, around: Adapters) -> list[NodeProto]:
+        """The step's nodes, with ours in place of each fused softmax and its context."""
+        outer, around.nodes = around.nodes, []
+        by_weights = {_S + each.found.weights: each for each in self._fused}
+        contexts = {_S + each.found.context for each in self._fused}
+        for node in self._step.graph.node:
+            if node.output[0] in by_weights:
+                by_weights[node.output[0]].add_nodes(around)
+            elif node.output[0] not in contexts:
+                around.nodes.append(node)
+        nodes, around.nodes = around.nodes, outer
+        return nodes
+
+    def _require_any_lengths(self, nodes: list[NodeProto]) -> None:
+        """With no positions outside its attention nodes, a step gets sentences of any lengths."""
+        lengths = {name for name, origin in self._plan.step_inputs.items() if origin == "length"}
+        for name in (name.removeprefix(_S) for node in nodes for name in reads(node)):
+            if self._fused and (name in lengths or self._values.is_long(name)):
+                raise CheckpointError(f"{name} depends on the source's length")
 
     def _wrapped_encoder(self, kept: dict[Port, tuple[str, Input]]) -> ModelProto:
         pair, plan, around = self._pair, self._plan, Adapters(names.LENGTHS)
@@ -215,19 +255,22 @@ class _Wrapper:
             else:
                 around.fill(origin, port, _E + name)
         around.nodes += self._encoder.graph.node
-        for name, port in (self._fixed | self._states).items():
+        for name, port in pair.step_inputs.items():
             if (origin := plan.step_inputs[name]) in pair.encoded:
                 around.fit(_E + origin, port, _S + name)
             else:
                 around.fill(origin, port, _S + name)
-        around.nodes += needed_nodes(self._step.graph.node, [_S + n for n in self._hoisted], set())
+        around.nodes += self._step.graph.node
+        for each in self._fused:
+            each.add_memory(around)
         for ours, (name, port) in kept.items():
             around.to_port(_S + name, port.template, ours.name)
         inputs = [
             value_port(names.SOURCE, 1, "length", kind=TensorProto.INT32),
             value_port(names.LENGTHS, 1, kind=TensorProto.INT32),
         ]
-        return self._model(around.nodes, inputs, list(map(_declared, kept)))
+        pools = (port for each in self._fused for port in each.memory)
+        return self._model(around.nodes, inputs, list(map(_declared, (*kept, *pools))))
 
     def _model(
         self,
@@ -238,70 +281,21 @@ class _Wrapper:
         both = (self._encoder, self._step)
         nodes = needed_nodes(nodes, [port.name for port in outputs], set())
         read = {name for node in nodes for name in reads(node)}
-        tensors = [each for model in both for each in model.graph.initializer if each.name in read]
+        tensors = [each for model in both for each in model.graph.initializer]
+        tensors += [tensor for each in self._fused for tensor in each.tensors]
+        tensors = [each for each in tensors if each.name in read]
         opsets = {each.domain: each for model in both for each in model.opset_import}
+        functions = [each for model in both for each in model.functions]
+        for kind in sorted({node.op_type for node in nodes} & set(names.ATTENTION_NODES)):
+            functions.append(function(kind))
+            opsets[names.DOMAIN] = helper.make_opsetid(names.DOMAIN, 1)
         return helper.make_model(
             helper.make_graph(nodes, "given", inputs, outputs, tensors),
-            functions=list(
-                {(f.domain, f.name): f for model in both for f in model.functions}.values()
-            ),
+            functions=list({(f.domain, f.name): f for f in functions}.values()),
             opset_imports=list(opsets.values()),
-            ir_version=max(7, *(model.ir_version for model in both)),
+            ir_version=max(8, *(model.ir_version for model in both)),
             producer_name="rnnserve",
         )
-
-    def _seen(self, wanted: list[str]) -> dict[tuple[int, int], Values]:
-        """These values of the step, by rows and length."""
-        pair, step = self._pair, session(self._pair.step, wanted)
-        short, long = (min(each, self._longest or each) for each in pair.lengths)
-        seen = {}
-        for rows, length in ((1, short), (_TEST_ROWS if self._batches else 1, long)):
-            values = pair.first_inputs(self._plan, [1] * length)
-            for name, port in pair.step_inputs.items():
-                values[name] = np.broadcast_to(
-                    values[name], sized(port.template, rows, length)
-                ).copy()
-            seen[rows, length] = run(step, values)
-        return seen
-
-    def _source_only(self) -> dict[str, Input]:
-        """The last costly values that no token or state affects, where they can be stored."""
-        graph = self._pair.step.graph
-        changing, fixed, costly = {self._pair.token, *self._states}, set(self._fixed), set[str]()
-        makers: dict[str, NodeProto] = {}
-        pending = []
-        for node in graph.node:
-            read = set(reads(node))
-            makers |= dict.fromkeys(node.output, node)
-            if read & changing:
-                changing.update(node.output)
-                pending += sorted(read & costly)
-            elif read & fixed:
-                fixed.update(node.output)
-                if node.op_type in _COSTLY or read & costly:
-                    costly.update(node.output)
-        seen, hoisted = self._seen(sorted(costly)), {}
-        while pending:
-            name = pending.pop()
-            template = template_of({key: values[name].shape for key, values in seen.items()})
-            dtype = next(iter(seen.values()))[name].dtype
-            is_stored = template and dtype.kind == "f" and size_of(template) <= 1 << 16
-            if template and is_stored and (ROWS in template or not self._batches):
-                hoisted[name] = Input(dtype, template)
-            else:
-                pending += sorted(set(reads(makers[name])) & costly)
-        return hoisted
-
-    def _weights(self) -> dict[str, tuple[int, int | str]]:
-        """The last softmax over the source, if there is one, with its heads and its width."""
-        found = [n.output[0] for n in self._pair.step.graph.node if n.op_type == "Softmax"]
-        seen = self._seen(found)
-        for name in reversed(found):
-            template = template_of({key: values[name].shape for key, values in seen.items()})
-            axes = [size for size in template or () if size != 1]
-            if name != self._plan.graphs.logits and axes and axes[-1] in (LENGTH, self._longest):
-                return {name: (size_of(tuple(axes[:-1])), axes[-1])}
-        return {}
 
 
 def _port(name: str, port: Input) -> Port:
@@ -309,7 +303,7 @@ def _port(name: str, port: Input) -> Port:
 
 
 def _declared(port: Port, name: str = "") -> onnx.ValueInfoProto:
-    rows = "slots" if port.name.startswith("memory") else "rows"
+    rows = "rows" if port.name.startswith("state") else "slots"
     return value_port(name or port.name, rows, *["length"] * port.per_position, port.size)
 
 

@@ -20,7 +20,7 @@ from rnnserve_export.graphs.layers import (
 from rnnserve_models.spec import Array, Bridge, EncoderLayer, ModelSpec, Summary
 
 # A masked token's extra key. It saturates a tanh, or outweighs any dot score and still fits fp16.
-_MASKING_KEY = {"additive": -10.0, "dot": -3e4, "general": -3e4}
+MASKING_KEY = {"additive": -10.0, "dot": -3e4, "general": -3e4}
 
 
 def build_encoder(spec: ModelSpec, graph: Builder) -> ModelProto:
@@ -98,7 +98,7 @@ def _keys(spec: ModelSpec, graph: Builder, x: Value) -> Value:
     if attention.masked_token is None:
         return keys
     marks = np.zeros((len(spec.source_embedding), 1), np.float32)
-    marks[attention.masked_token] = _MASKING_KEY[attention.score]
+    marks[attention.masked_token] = MASKING_KEY[attention.score]
     return concatenate(graph, [keys, graph.apply("Gather", [graph.weight(marks), names.SOURCE], 1)])
 
 

@@ -15,7 +15,7 @@ from rnnserve_export.graphs.layers import (
     state_count,
     total,
 )
-from rnnserve_models.spec import Feature, Linear, ModelSpec, Readout
+from rnnserve_models.spec import Array, Feature, Linear, ModelSpec, Readout
 
 
 def state_sizes(spec: ModelSpec) -> tuple[int, ...]:
@@ -89,6 +89,11 @@ def build_step(spec: ModelSpec, graph: Builder) -> ModelProto:
     )
 
 
+def masking_weight(v: Array) -> Array:
+    """`v`, with a last weight that outweighs all the others."""
+    return np.append(v, 2 * np.abs(v).sum() + 20).astype(np.float32)
+
+
 def _attend(spec: ModelSpec, graph: Builder, state: Value) -> Value:
     query, vector = linear(graph, spec.attention.query, state), spec.attention.v
     if spec.attention.masked_token is not None:
@@ -97,7 +102,7 @@ def _attend(spec: ModelSpec, graph: Builder, state: Value) -> Value:
         column = linear(graph, Linear(np.zeros((1, state.size), np.float32), constant), state)
         query = concatenate(graph, [query, column])
         if vector is not None:
-            vector = np.append(vector, 2 * np.abs(vector).sum() + 20).astype(np.float32)
+            vector = masking_weight(vector)
     v = [] if vector is None else [graph.weight(vector)]
     context, weights = graph.add(
         names.ADDITIVE_ATTENTION if v else names.DOT_ATTENTION,

@@ -35,6 +35,7 @@ class Encoder(nn.Module):
 class Step(nn.Module):
     def __init__(self, design, n, tokens):
         super().__init__()
+        self.is_residual, design = "residual" in design, design.removeprefix("residual ")
         self.design, self.embedding = design, nn.Embedding(tokens, n)
         self.cell, self.out = nn.GRUCell(2 * n, n), nn.Linear(n, tokens)
         if design == "fixed":
@@ -49,7 +50,7 @@ class Step(nn.Module):
             self.query, self.key, self.v = nn.Linear(n, n), nn.Linear(n, n), nn.Linear(n, 1)
         if design in ("coverage", "location"):
             self.past = nn.Conv1d(1, n, 3 if design == "location" else 1, padding="same")
-        if design == "residual":
+        if self.is_residual:
             self.norm, self.inner = nn.LayerNorm(n), nn.Sequential(nn.Linear(n, n), nn.GELU())
 
     def attend(self, embedding, memory, h, past):
@@ -63,6 +64,8 @@ class Step(nn.Module):
             return self.attention(h, memory), None
         if self.design == "fixed":
             scores = self.attn(torch.cat([embedding, h], -1))
+        elif self.design == "dot":
+            scores = (memory * h[:, None]).sum(-1) / 3
         elif self.design == "concatenated":
             both = torch.cat([h[:, None].expand(-1, memory.shape[1], -1), memory], -1)
             scores = self.v(self.attn(both).tanh())[..., 0]
@@ -77,11 +80,26 @@ class Step(nn.Module):
         embedding = self.embedding(tokens)
         context, weights = self.attend(embedding, memory, h, past)
         y = h = self.cell(torch.cat([embedding, context], -1), h)
-        if self.design == "residual":
+        if self.is_residual:
             y = self.norm(y + self.inner(y) + context)
         if past is None:
             return self.out(y), h
         return self.out(y).softmax(-1), h, past + weights if self.design == "coverage" else weights
+
+
+class PaddedEncoder(Encoder):
+    def forward(self, source):
+        memory, final = self.rnn(self.embedding(source))
+        return memory, source == 0, torch.cat([final[0], final[1]], -1)
+
+
+class MaskedStep(Step):
+    def forward(self, tokens, memory, padding, h):
+        scores = self.v((self.query(h)[:, None] + self.key(memory)).tanh())[..., 0]
+        scores = (memory @ h[..., None])[..., 0] if self.design == "dot" else scores
+        context = (scores.masked_fill(padding, -1e9).softmax(-1)[:, None] @ memory)[:, 0]
+        h = self.cell(torch.cat([self.embedding(tokens), context], -1), h)
+        return self.out(self.inner(h) if self.is_residual else h), h
 
 
 class Model:
@@ -134,7 +152,7 @@ def lines(count, seed=0):
     return [" ".join(dice.choices(TOKENS[3:], k=dice.randint(2, 8))) for _ in range(count)]
 
 
-def export(model, output, tokens=TOKENS, **more):
+def export(model, output, tokens=TOKENS, padding=None, **more):
     from rnnserve_export import export_modules
 
     return export_modules(
@@ -143,7 +161,7 @@ def export(model, output, tokens=TOKENS, **more):
         source_vocabulary=tokens,
         target_vocabulary={token: index for index, token in enumerate(tokens)},
         example="w3 w4 w5 w6",
-        source={"suffix": ["</s>"]},
+        source={"suffix": ["</s>"], "padding": padding},
         target={"start": "<s>", "end": "</s>"},
         decoding={"max_length": 12},
         output=output,

@@ -7,7 +7,16 @@ import torch
 
 from rnnserve import CheckpointError, Client, InputError, Translator
 from rnnserve_export.given_graphs.modules import _Modules
-from tests.export.given_graphs.designs import DESIGNS, START, TOKENS, Model, export, lines
+from tests.export.given_graphs.designs import (
+    DESIGNS,
+    START,
+    TOKENS,
+    MaskedStep,
+    Model,
+    PaddedEncoder,
+    export,
+    lines,
+)
 from tests.serving.live_server import running_server
 from tests.support import shared, write_examples
 
@@ -45,6 +54,50 @@ def test_a_textbook_model_gets_the_native_executor_and_int8(design, tmp_path):
             model.translate(x, 1) for x in LINES
         ]
     export(model, tmp_path / "bundle", precision="int8")
+
+
+def attention_nodes(bundle):
+    step = onnx.load(bundle / "decoder_step.onnx", load_external_data=False)
+    kinds = [node.op_type for node in step.graph.node]
+    return [kind for kind in kinds if kind.endswith("Attention") or kind == "Softmax"]
+
+
+@pytest.mark.parametrize(
+    ("design", "nodes"),
+    [
+        ("residual", ["AdditiveAttention"]),
+        ("residual concatenated", ["AdditiveAttention"]),
+        ("residual layer", ["AdditiveAttention"]),
+        ("residual dot", ["DotAttention"]),
+        ("heads", ["DotAttention"] * 4),
+    ],
+)
+def test_attention_is_fused_in_graphs_that_match_no_spec(design, nodes, tmp_path):
+    model = Model(design)
+    assert attention_nodes(export(model, tmp_path / "bundle")) == nodes
+    with Translator(tmp_path / "bundle", threads=1) as translator:
+        memory = translator.bundle.manifest.signature.memory
+        assert len(memory) == 2 * len(nodes)  # the step reads nothing else of the source
+        ours = translator.translate(LINES, beam=3)
+    assert [each.text for each in ours] == [model.translate(x, 3) for x in LINES]
+
+
+@pytest.mark.parametrize("design", ["textbook", "residual", "residual dot"])
+def test_a_mask_on_padding_outlives_the_rewrites(design, tmp_path):
+    model, masked = Model(design), (PaddedEncoder(design, 24, 20), MaskedStep(design, 24, 20))
+    for module, trained in zip(masked, (model.encoder, model.step), strict=True):
+        module.load_state_dict(trained.state_dict())
+    model.encoder, model.step = masked
+    export(model, tmp_path / "bundle", padding={"token": "<pad>", "length": 10})
+    assert len(attention_nodes(tmp_path / "bundle")) == 1
+    assert "Softmax" not in attention_nodes(tmp_path / "bundle")
+    source = torch.tensor([[5, 9, 4, 2] + [0] * 6])
+    logits, _ = model.step(torch.tensor([START]), *model.encoder(source))
+    with Translator(tmp_path / "bundle", threads=1) as translator:
+        assert (translator.bundle.manifest.signature is None) == (design == "textbook")
+        (scored,) = translator.score(["w5 w9 w4"], ["w7"])
+    wanted = logits.log_softmax(-1)[0, 7].item()
+    assert scored.token_log_probabilities[0] == pytest.approx(wanted, abs=1e-4)
 
 
 def test_what_the_source_alone_decides_leaves_the_step_and_int8_is_refused(tmp_path):
