@@ -44,18 +44,22 @@ def tiny_spec(seed=0, **fields):
     return spec
 
 
-def bundle_of(spec, folder, precision="fp32", rule="opennmt", **export):
+def imported_of(spec, rule="opennmt"):
     def side(size, suffix):
         tokens = ["<unk>", "<s>", "</s>", *(f"w{index}" for index in range(3, size))]
         return Side(tokens, Tokenizer(kind="words", unknown=UNK, suffix=suffix))
 
-    imported = Imported(
+    return Imported(
         "test",
         spec,
         side(len(spec.source_embedding), (EOS,)),
         side(spec.output.outputs, ()),
         Decoding(rule=rule, start=BOS, end=EOS, banned=(BOS,)),
     )
+
+
+def bundle_of(spec, folder, precision="fp32", rule="opennmt", **export):
+    imported = imported_of(spec, rule)
     export.setdefault("compare", False)
     return export_bundle(imported, Path(folder), precision=precision, **export).bundle
 

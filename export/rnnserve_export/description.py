@@ -35,13 +35,24 @@ def _spec(spec: ModelSpec) -> Iterator[Row]:
     yield "Decoder", f"{decoder}, embeddings of {spec.target_embedding.shape[1]}"
     yield "Attention", f"{spec.attention.score}, {spec.wiring.title()} wiring{feeding}"
     yield "Sizes", f"keys {spec.key_size}, values {spec.value_size}"
+    if spec.feature_embeddings:
+        yield "Features", f"{len(spec.feature_embeddings)} for each word, written word￨feature"
+    if spec.copying:
+        yield "Copying", f"by {'a second' if spec.copying.attention else 'the same'} attention"
     yield "Parameters", f"{sum(array.size for array in spec_arrays(spec)):,}"
 
 
 def describe_imported(imported: AnyImported) -> Iterator[Row]:
     yield "Toolkit", imported.toolkit
     if isinstance(imported, Imported):
-        yield from _spec(imported.spec)
+        ensemble = imported.ensemble
+        for number, (spec, weight) in enumerate(
+            zip(ensemble.members, ensemble.weights, strict=True), 1
+        ):
+            if imported.partners:
+                averaged = ensemble.averaging.replace("_", "-")
+                yield f"Model {number}", f"its {averaged} have a weight of {weight:.3g}"
+            yield from _spec(spec)
     else:
         yield "Model", imported.graphs.model.summary
         yield "Parameters", f"{imported.graphs.model.parameters:,}"

@@ -1,13 +1,13 @@
 """What an importer returns. Validation, graphs, quantisation and saving are shared from here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnx import ModelProto
 
-from rnnserve.bundle.manifest import Decoding, Model, Tokenizer
+from rnnserve.bundle.manifest import Decoding, Features, Lemmatiser, Model, Tokenizer
 from rnnserve.bundle.signature import Signature
-from rnnserve_models.spec import ModelSpec
+from rnnserve_models.spec import Averaging, Ensemble, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Side:
     tokens: Sequence[str]  # by id, exactly as the toolkit holds them
     tokenizer: Tokenizer
     subwords: bytes | None = None  # a SentencePiece model or BPE codes
+    features: Sequence[Sequence[str]] = ()  # the vocabulary of each
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,18 @@ class Imported:
     decoding: Decoding
     is_mapped: bool = False  # only the owner's own output can show that a map is right
     findings: tuple[str, ...] = ()
+    # The rest of an ensemble. Without weights, the toolkit's way is the mean.
+    partners: tuple[ModelSpec, ...] = ()
+    weights: tuple[float, ...] = ()
+    averaging: Averaging = "logits"
+    features: Features | None = None
+    lemmatiser: Lemmatiser | None = None
+    dictionary: Mapping[str, Mapping[str, str]] | None = None  # a lemmatiser's, by tag and word
+
+    @property
+    def ensemble(self) -> Ensemble:
+        members = (self.spec, *self.partners)
+        return Ensemble(members, self.weights or (1 / len(members),) * len(members), self.averaging)
 
 
 @dataclass(frozen=True)

@@ -6,19 +6,28 @@ from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import msgspec
 from msgspec.structs import replace
 
 from rnnserve.api.errors import CheckpointError, InputError
-from rnnserve.bundle.manifest import FORMAT_VERSION, Capacity, Manifest, Model, Precision
+from rnnserve.bundle.manifest import (
+    DICTIONARY,
+    FEATURES,
+    FORMAT_VERSION,
+    Capacity,
+    Manifest,
+    Model,
+    Precision,
+)
 from rnnserve.bundle.reader import Bundle, open_bundle
 from rnnserve.bundle.writer import seal, staged_bundle
 from rnnserve.tokenizers.codec import save_side
 from rnnserve_export.description import size_of
-from rnnserve_export.graphs.step import state_sizes
+from rnnserve_export.graphs.signature import signature_for
 from rnnserve_export.graphs.write import write_graphs, write_ready_graphs
 from rnnserve_export.imported import AnyImported, Imported, ImportedGraphs
 from rnnserve_export.probing import compare_paths, make_probes, measure_int8
-from rnnserve_models.spec import ModelSpec, spec_arrays
+from rnnserve_models.spec import Ensemble, spec_arrays
 from rnnserve_models.validation import SpecError, validate_spec
 
 
@@ -57,19 +66,29 @@ def export_bundle(
             check(_write(imported, folder, precision, capacity))
         return Report(open_bundle(destination), imported.graphs.findings)
     try:
-        validate_spec(imported.spec)
+        for spec in imported.ensemble.members:
+            validate_spec(spec)
     except SpecError as error:
         raise CheckpointError(f"the model's parts do not fit together: {error}.") from None
+    ensemble = imported.ensemble
+    is_one_layer = not imported.spec.copying and (
+        not imported.partners or ensemble.averaging == "logits"
+    )
+    if shortlist_corpus is not None and (imported.lemmatiser or not is_one_layer):
+        raise InputError(
+            "a shortlist would be wrong for a model that copies, a lemmatiser, or an ensemble "
+            "that averages after the softmax. Export without --shortlist."
+        )
     findings = list(imported.findings)
     with staged_bundle(destination) as folder:
         bundle = _write(imported, folder, precision, capacity)
         check(bundle)
         if compare:
-            findings += compare_paths(bundle, imported.spec)
+            findings += compare_paths(bundle, imported.ensemble)
         if compare and precision == "int8":
             with TemporaryDirectory(dir=folder) as scratch:
                 exact = _write(imported, Path(scratch), "fp32", capacity)
-                findings += [f"fp32 {line}" for line in compare_paths(exact, imported.spec)[1:]]
+                findings += [f"fp32 {line}" for line in compare_paths(exact, imported.ensemble)[1:]]
                 findings += measure_int8(bundle, exact)
         if shortlist_corpus is not None:
             from rnnserve_export.shortlist import add_shortlist
@@ -79,7 +98,8 @@ def export_bundle(
     return Report(open_bundle(destination), tuple(findings))
 
 
-def describe_model(spec: ModelSpec) -> Model:
+def describe_model(ensemble: Ensemble) -> Model:
+    spec, count = ensemble.members[0], len(ensemble.members)
     first = spec.encoder[0]
     encoder = f"{'bi-' if first.backward else ''}{first.forward.kind.upper()}"
     decoder = spec.decoder[0].cell
@@ -88,27 +108,32 @@ def describe_model(spec: ModelSpec) -> Model:
         f"{len(spec.decoder)} x {decoder.kind.upper()} {decoder.size} decoder, "
         f"{spec.attention.score} score, {spec.wiring} wiring"
         + (", input feeding" if spec.input_feeding else "")
+        + (", copying" if spec.copying else "")
+        + (f", and {count - 1} more in an ensemble" if count > 1 else "")
     )
     return Model(
         summary=summary,
         score=spec.attention.score,
         source_vocabulary=len(spec.source_embedding),
         target_vocabulary=spec.output.outputs,
-        key_size=spec.key_size,
-        value_size=spec.value_size,
-        state_sizes=state_sizes(spec),
-        parameters=sum(array.size for array in spec_arrays(spec)),
+        parameters=sum(array.size for array in spec_arrays(ensemble)),
     )
 
 
 def _write(imported: AnyImported, folder: Path, precision: Precision, capacity: Capacity) -> Bundle:
     if isinstance(imported, Imported):
-        write_graphs(imported.spec, folder, precision)
-        model, signature = describe_model(imported.spec), None
+        ensemble = imported.ensemble
+        write_graphs(ensemble, folder, precision)
+        model, signature = describe_model(ensemble), signature_for(ensemble)
+        features, lemmatiser = imported.features, imported.lemmatiser
+        if features is not None:
+            (folder / FEATURES).write_bytes(msgspec.json.encode(imported.source.features))
+        if lemmatiser is not None:
+            (folder / DICTIONARY).write_bytes(msgspec.json.encode(imported.dictionary or {}))
     else:
         graphs = imported.graphs
         write_ready_graphs(graphs, folder)
-        model, signature = graphs.model, graphs.signature
+        model, signature, features, lemmatiser = graphs.model, graphs.signature, None, None
         longest = min(capacity.source_length, graphs.longest_source or capacity.source_length)
         capacity = replace(capacity, source_length=longest)
     save_side(folder, "source", imported.source.tokens, imported.source.subwords)
@@ -123,6 +148,8 @@ def _write(imported: AnyImported, folder: Path, precision: Precision, capacity: 
         source=imported.source.tokenizer,
         target=imported.target.tokenizer,
         decoding=replace(imported.decoding, beam=min(imported.decoding.beam, capacity.beam)),
+        features=features,
+        lemmatiser=lemmatiser,
         capacity=capacity,
         probes=(),
         files={},

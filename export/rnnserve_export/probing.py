@@ -10,11 +10,12 @@ from rnnserve.api.errors import EngineError
 from rnnserve.backends.contract import CPU_TOLERANCE, FIRST_STEP, Arrival, Backend, Rows
 from rnnserve.backends.native.executor import open_cpu
 from rnnserve.backends.probes import check_probes, force, largest_difference
-from rnnserve.bundle.manifest import Manifest, Probe
+from rnnserve.bundle import graph_names as names
+from rnnserve.bundle.manifest import Manifest, Probe, signature_of
 from rnnserve.bundle.reader import Bundle
 from rnnserve.tokenizers.codec import load_codec
 from rnnserve_export.description import size_of
-from rnnserve_models.spec import ModelSpec
+from rnnserve_models.spec import Ensemble
 
 _SOURCE_LENGTHS = (1, 5, 17)
 _INT8_SOURCE_LENGTHS = tuple(range(4, 20)) * 2
@@ -28,14 +29,24 @@ def make_probes(bundle: Bundle, lengths: Sequence[int] = _SOURCE_LENGTHS) -> tup
     backend = open_cpu(bundle, manifest.capacity, 1)[0]
     chooser = random.Random(0)
     ids = range(min(manifest.model.source_vocabulary, _COMMON_TOKENS))
-    enclose = load_codec(bundle, "source").enclose
-    sources = (
-        tuple(enclose(chooser.choices(ids, k=length)))[:_LONGEST_PROBE] for length in lengths
-    )
-    return tuple(_greedy(backend, manifest, s[: manifest.capacity.source_length]) for s in sources)
+    enclose, signature = load_codec(bundle, "source").enclose, signature_of(manifest)
+    probes = []
+    for length in lengths:
+        source = enclose(chooser.choices(ids, k=length))
+        source = source[: min(_LONGEST_PROBE, manifest.capacity.source_length)]
+        inputs = {
+            port.name: tuple(chooser.choices(range(port.vocabulary), k=len(source)))
+            for port in signature.inputs
+        }
+        if signature.head == "copy":  # some in the vocabulary, and some outside it
+            size = manifest.model.target_vocabulary
+            choices = [chooser.randrange(size) for _ in source] + [size] * (len(source) // 2)
+            inputs[names.COPY_TOKENS] = tuple(chooser.choices(choices, k=len(source)))
+        probes.append(_greedy(backend, manifest, tuple(source), inputs))
+    return tuple(probes)
 
 
-def compare_paths(bundle: Bundle, spec: ModelSpec) -> list[str]:
+def compare_paths(bundle: Bundle, ensemble: Ensemble) -> list[str]:
     """Raises EngineError unless ONNX Runtime, and PyTorch if installed, agree with the probes."""
     from rnnserve.backends.onnx_cpu import open_onnx_cpu
 
@@ -49,7 +60,7 @@ def compare_paths(bundle: Bundle, spec: ModelSpec) -> list[str]:
             *findings,
             "probes: not compared with rnnserve's own plain implementation, which needs torch",
         ]
-    difference = _reference_difference(manifest, spec)
+    difference = _reference_difference(manifest, ensemble)
     if difference > CPU_TOLERANCE["fp32"]:
         raise EngineError(
             f"the bundle differs from the PyTorch reference by {difference:.3g} in "
@@ -67,8 +78,8 @@ def measure_int8(bundle: Bundle, exact: Bundle) -> list[str]:
     start = bundle.manifest.decoding.start
     moves = np.abs(
         [
-            np.subtract(force(backend, start, probe.source, probe.target), probe.log_probabilities)
-            for probe in make_probes(exact, _INT8_SOURCE_LENGTHS)
+            np.subtract(force(backend, start, p.source, p.target, p.inputs), p.log_probabilities)
+            for p in make_probes(exact, _INT8_SOURCE_LENGTHS)
         ]
     )
     return [
@@ -77,8 +88,13 @@ def measure_int8(bundle: Bundle, exact: Bundle) -> list[str]:
     ]
 
 
-def _greedy(backend: Backend, manifest: Manifest, source: tuple[int, ...]) -> Probe:
-    backend.admit([Arrival(0, source, full_vocabulary=True)])
+def _greedy(
+    backend: Backend,
+    manifest: Manifest,
+    source: tuple[int, ...],
+    inputs: dict[str, tuple[int, ...]],
+) -> Probe:
+    backend.admit([Arrival(0, source, full_vocabulary=True, inputs=inputs)])
     tokens, found = [manifest.decoding.start], list[float]()
     for _ in range(_TARGET_LENGTH):
         slot, parent, token = np.array([[0], [0 if found else FIRST_STEP], tokens[-1:]], np.int32)
@@ -88,16 +104,21 @@ def _greedy(backend: Backend, manifest: Manifest, source: tuple[int, ...]) -> Pr
         if not np.isfinite(found[-1]):
             raise EngineError("the model gives numbers that are not finite. Check its weights.")
     backend.release([0])
-    return Probe(source=source, target=tuple(tokens[1:]), log_probabilities=tuple(found))
+    return Probe(
+        source=source, target=tuple(tokens[1:]), log_probabilities=tuple(found), inputs=inputs
+    )
 
 
-def _reference_difference(manifest: Manifest, spec: ModelSpec) -> float:
-    from rnnserve_models.reference import Reference
+def _reference_difference(manifest: Manifest, ensemble: Ensemble) -> float:
+    from rnnserve_models.reference import force_ensemble
 
-    reference = Reference(spec)
+    size, unknown = manifest.model.target_vocabulary, manifest.target.unknown or 0
     differences: list[float] = []
     for probe in manifest.probes:
-        table, _ = reference.force(probe.source, [manifest.decoding.start, *probe.target[:-1]])
+        said = [manifest.decoding.start, *(t if t < size else unknown for t in probe.target[:-1])]
+        features = [probe.inputs[port.name] for port in signature_of(manifest).inputs]
+        copy_tokens = probe.inputs.get(names.COPY_TOKENS, ())
+        table, _ = force_ensemble(ensemble, probe.source, said, features, copy_tokens)
         expected = [float(row[token]) for row, token in zip(table, probe.target, strict=True)]
         differences.append(largest_difference(probe.log_probabilities, expected))
     return max(differences)

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 from tqdm import tqdm
@@ -14,7 +15,7 @@ from rnnserve.bundle.reader import Bundle
 from rnnserve.bundle.weights import Shortlist, write_shortlist
 from rnnserve.engine.engine import Engine
 from rnnserve.engine.search import DecodedHypothesis, Sentence
-from rnnserve.tokenizers.codec import load_codec
+from rnnserve.translate.sources import Reader
 
 COMMON_TOKENS = 1024  # one product for the whole batch, so cheaper than longer lists
 TARGETS_PER_TOKEN = 40
@@ -66,15 +67,21 @@ def add_shortlist(bundle: Bundle, corpus: Iterable[str]) -> str:
 def _translations(
     bundle: Bundle, corpus: Iterable[str]
 ) -> Iterator[tuple[Sequence[int], list[DecodedHypothesis]]]:
-    codec = load_codec(bundle, "source")
+    reader = Reader(bundle)
     engine = Engine(bundle, backend="cpu")
     beam = min(5, engine.limits.max_beam)
     options = Options(beam=beam, n_best=beam, attention=True)
-    sources = (codec.encode(line) for line in corpus if line.strip())
-    usable = (source for source in sources if 0 < len(source) <= engine.limits.max_source_tokens)
+
+    def sentences() -> Iterator[Sentence]:
+        for line in corpus:
+            with suppress(InputError):  # a line that the model would refuse
+                if (source := reader.read(line, engine.limits)).pieces:
+                    yield Sentence(source.ids, options, inputs=source.inputs)
+
+    usable = sentences()
     try:
         while chunk := list(itertools.islice(usable, _CHUNK)):
-            results = engine.submit([Sentence(source, options) for source in chunk]).result()
-            yield from zip(chunk, (decoded.hypotheses for decoded in results), strict=True)
+            for sentence, decoded in zip(chunk, engine.submit(chunk).result(), strict=True):
+                yield sentence.source, decoded.hypotheses
     finally:
         engine.close()

@@ -19,6 +19,9 @@ Activation = Literal["none", "tanh", "relu"]
 Score = Literal["additive", "dot", "general"]
 Wiring = Literal["bahdanau", "luong", "conditional"]
 Feature = Literal["state", "context", "embedding"]
+# `input` is what the first decoder layer reads, and `cell` is the top layer's `c`.
+GateFeature = Literal[Feature, "readout", "input", "cell"]
+Averaging = Literal["logits", "exponentials", "log_probabilities", "probabilities"]
 
 GATES: dict[CellKind, int] = {"gru": 3, "lstm": 4}
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
@@ -35,6 +38,7 @@ class Norm:
     gain: Array
     bias: Array
     epsilon: float
+    parts: tuple[int, ...] = ()  # the sizes of runs that are each normalised on their own
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +67,14 @@ class Dense:
 
 
 @dataclass(frozen=True, eq=False)
+class Transition:
+    """One more advance of a cell's state, with `bias` in place of an input's term."""
+
+    recurrent: Linear
+    bias: Array
+
+
+@dataclass(frozen=True, eq=False)
 class Cell:
     """PyTorch's cell. GRU gates are ordered reset, update, new; LSTM's input, forget, cell, output.
 
@@ -72,6 +84,7 @@ class Cell:
     kind: CellKind
     input: Linear  # [gates * size, inputs]
     recurrent: Linear  # [gates * size, size]
+    transitions: tuple[Transition, ...] = ()
 
     @property
     def size(self) -> int:
@@ -82,7 +95,8 @@ class Cell:
 class EncoderLayer:
     """Its output, and each of its first and final states, is `[forward; backward]`.
 
-    It passes on `norm(output)`, or with `residual`, `norm(output + input)`.
+    It passes on `norm(output)`, or with `residual`, `norm(output + input)`. With `halves`,
+    each direction reads and adds only half of the input: its `own`, or the `other` direction's.
     """
 
     forward: Cell
@@ -92,6 +106,7 @@ class EncoderLayer:
     first_c: Array | None = None
     residual: bool = False
     norm: Norm | None = None
+    halves: Literal["own", "other"] | None = None
     holds_output: bool = False  # at a skipped token its output is its state, and not zero
 
     @property
@@ -176,6 +191,42 @@ class Readout:
 
 
 @dataclass(frozen=True, eq=False)
+class ContextGate:
+    """Makes a new readout, `tanh(t + s)`, of `t = target([input; state])`, `s = source(readout)`.
+
+    `z = sigmoid(gate([input; state; readout]))` scales the term that `kind` names. With `both`, it
+    scales `s`, and `1 - z` scales `t`.
+    """
+
+    kind: Literal["source", "target", "both"]
+    gate: Linear
+    source: Linear
+    target: Linear
+
+
+@dataclass(frozen=True, eq=False)
+class Copying:
+    """With probability `sigmoid(gate([features...]))`, the output is a source token, drawn by the
+    attention's weights. It is the model's own attention, or one whose query is the readout.
+    """
+
+    features: tuple[GateFeature, ...]
+    gate: Linear
+    attention: Attention | None = None
+    skips_first: bool = False  # the first position is not text, and its weight goes to the rest
+    # If set, a token outside the vocabulary also has the probability of generating this one.
+    unknown: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Classifier:
+    """Sorts sources into classes, by the highest of `output(first(source))`."""
+
+    first: Bridge
+    output: Linear
+
+
+@dataclass(frozen=True, eq=False)
 class ModelSpec:
     """One decoder step, by wiring, where `e` is the last token's embedding:
 
@@ -206,6 +257,18 @@ class ModelSpec:
     encoder_projection: Dense | None = None  # of the top layer's outputs, before keys and values
     skipped_token: int | None = None  # padding where the encoder stands still, yet is attended
     decoder_projection: Dense | None = None  # of the first layer's input
+    # A table for each feature of a source token. Its row is added to the token's, or put after it.
+    feature_embeddings: tuple[Array, ...] = ()
+    sums_features: bool = False
+    source_projection: Dense | None = None  # of those rows, before any position is added
+    context_gate: ContextGate | None = None
+    copying: Copying | None = None
+    verdict: Classifier | None = None  # a class other than 0 needs no decoding
+
+    @property
+    def attentions(self) -> tuple[Attention, ...]:
+        second = self.copying.attention if self.copying else None
+        return (self.attention,) if second is None else (self.attention, second)
 
     @property
     def memory_size(self) -> int:
@@ -227,15 +290,36 @@ class ModelSpec:
     def feed_size(self) -> int:
         return self.output.inputs if self.feed == "readout" else self.value_size
 
-    def feature_size(self, feature: Feature) -> int:
+    @property
+    def input_size(self) -> int:
+        """Of the first decoder layer's input, before any projection."""
+        size = int(self.target_embedding.shape[1]) + self.feed_size * self.input_feeding
+        return size + self.value_size * (self.wiring == "bahdanau")
+
+    def feature_size(self, feature: GateFeature) -> int:
         return {
+            "readout": self.output.inputs,
+            "input": self.decoder[0].cell.input.inputs,
+            "cell": self.decoder[-1].cell.size,
             "state": self.decoder[-1].cell.size,
             "context": self.value_size,
             "embedding": int(self.target_embedding.shape[1]),
         }[feature]
 
 
-def named_arrays(spec: ModelSpec) -> dict[str, Array]:
+@dataclass(frozen=True, eq=False)
+class Ensemble:
+    """Models with the same vocabularies. The weighted sum of their `averaging` gives the scores.
+
+    Sums of `logits` and of their `exponentials` are normalised again, and the others are not.
+    """
+
+    members: tuple[ModelSpec, ...]
+    weights: tuple[float, ...] = (1.0,)
+    averaging: Averaging = "logits"
+
+
+def named_arrays(spec: ModelSpec | Ensemble) -> dict[str, Array]:
     """Each distinct array under its first path, such as `encoder.0.forward.input.weight`."""
     first: dict[int, tuple[str, Array]] = {}
     for name, array in _walk("", spec):
@@ -243,7 +327,7 @@ def named_arrays(spec: ModelSpec) -> dict[str, Array]:
     return dict(first.values())
 
 
-def spec_arrays(spec: ModelSpec) -> list[Array]:
+def spec_arrays(spec: ModelSpec | Ensemble) -> list[Array]:
     return list(named_arrays(spec).values())
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from rnnserve_models.spec import (
     GATES,
     Array,
+    Attention,
     Bridge,
     Cell,
     DecoderLayer,
@@ -34,16 +35,21 @@ def check_shapes(spec: ModelSpec) -> None:
         "conditional wiring, and no other, has a context cell",
     )
     _require(spec.wiring == "luong" or not spec.input_feeding, "input feeding needs Luong wiring")
-    for embedding, positions in (
-        (spec.source_embedding, spec.source_positions),
-        (spec.target_embedding, spec.target_positions),
+    for size, positions in (
+        (_source_size(spec), spec.source_positions),
+        (spec.target_embedding.shape[1], spec.target_positions),
     ):
         if positions is not None:
-            _same("the size of a position encoding", positions.shape[1], embedding.shape[1])
+            _same("the size of a position encoding", positions.shape[1], size)
     _check_encoder(spec)
     _check_readout(spec)
     _check_decoder(spec)
-    _check_attention(spec)
+    query = spec.decoder[0 if spec.wiring == "conditional" else -1].cell.size
+    _check_attention(spec, spec.attention, query)
+    _check_gates(spec)
+    if spec.verdict is not None:
+        _check_bridge("the classifier", spec, spec.verdict.first, spec.verdict.output.inputs)
+        _project("the classifier", spec.verdict.output, spec.verdict.output.inputs)
 
 
 def _require(holds: bool, message: str) -> None:
@@ -57,7 +63,9 @@ def _same(what: str, found: object, expected: object) -> None:
 
 def _check_arrays(spec: ModelSpec) -> None:
     for name, array in named_arrays(spec).items():
-        axes = 2 if name.endswith(("weight", "embedding", "positions")) else 1
+        axes = (
+            2 if name.endswith(("weight", "embedding", "positions")) or "embeddings" in name else 1
+        )
         _require(array.dtype == np.float32, f"{name} is {array.dtype}, not float32")
         _require(array.ndim == axes and array.size > 0, f"{name} cannot have shape {array.shape}")
         _require(bool(np.isfinite(array).all()), f"{name} holds NaN or infinite values")
@@ -82,6 +90,7 @@ def _check_vectors(what: str, size: int, *vectors: Array | None) -> None:
 def _check_norm(name: str, norm: Norm | None, size: int) -> None:
     if norm is not None:
         _check_vectors(f"a bias or gain of {name}", size, norm.gain, norm.bias)
+        _same(f"the size of the parts of {name}", sum(norm.parts) or size, size)
 
 
 def _check_passed_on(name: str, layer: EncoderLayer | DecoderLayer, below: int, size: int) -> None:
@@ -93,14 +102,25 @@ def _check_passed_on(name: str, layer: EncoderLayer | DecoderLayer, below: int, 
 def _check_cell(name: str, cell: Cell, inputs: int) -> None:
     gates = GATES[cell.kind] * cell.size
     _same(f"the gate size of {name}", _project(name, cell.input, inputs), gates)
-    _same(f"the recurrent gate size of {name}", _project(name, cell.recurrent, cell.size), gates)
+    for recurrent in (cell.recurrent, *(each.recurrent for each in cell.transitions)):
+        _same(f"the recurrent gate size of {name}", _project(name, recurrent, cell.size), gates)
+    _check_vectors(f"a transition of {name}", gates, *(each.bias for each in cell.transitions))
+
+
+def _source_size(spec: ModelSpec) -> int:
+    """Of what the first encoder layer reads."""
+    sizes = [int(table.shape[1]) for table in (spec.source_embedding, *spec.feature_embeddings)]
+    for size in sizes if spec.sums_features else ():
+        _same("the size of a feature's embedding", size, sizes[0])
+    merged, projection = sizes[0] if spec.sums_features else sum(sizes), spec.source_projection
+    return _project("the features' projection", projection.linear if projection else None, merged)
 
 
 def _check_encoder(spec: ModelSpec) -> None:
-    inputs = spec.source_embedding.shape[1]
+    inputs = _source_size(spec)
     for index, layer in enumerate(spec.encoder):
         for cell in layer.cells:
-            _check_cell(f"encoder layer {index}", cell, inputs)
+            _check_cell(f"encoder layer {index}", cell, inputs // 2 if layer.halves else inputs)
             _same(f"the backward cell of encoder layer {index}", cell.kind, layer.forward.kind)
             _same(f"the backward size of encoder layer {index}", cell.size, layer.forward.size)
         name = f"encoder layer {index}"
@@ -124,9 +144,7 @@ def _check_bridge(name: str, spec: ModelSpec, bridge: Bridge, size: int) -> None
 
 
 def _check_decoder(spec: ModelSpec) -> None:
-    inputs = below = spec.feature_size("embedding")
-    inputs += spec.feed_size if spec.input_feeding else 0
-    inputs += spec.value_size if spec.wiring == "bahdanau" else 0
+    inputs, below = spec.input_size, spec.feature_size("embedding")
     if spec.decoder_projection is not None:
         inputs = _project("the decoder's projection", spec.decoder_projection.linear, inputs)
     for index, layer in enumerate(spec.decoder):
@@ -141,9 +159,29 @@ def _check_decoder(spec: ModelSpec) -> None:
         _same("the context cell", (cell.kind, cell.size), (first.kind, first.size))
 
 
-def _check_attention(spec: ModelSpec) -> None:
-    attention = spec.attention
-    state = spec.decoder[0 if spec.wiring == "conditional" else -1].cell.size
+def _check_gates(spec: ModelSpec) -> None:
+    readout = spec.output.inputs
+    if (gate := spec.context_gate) is not None:
+        target = spec.feature_size("input") + spec.feature_size("state")
+        for linear, inputs in (
+            (gate.gate, target + readout),
+            (gate.source, readout),
+            (gate.target, target),
+        ):
+            _same("the context gate's size", _project("the context gate", linear, inputs), readout)
+    if (copying := spec.copying) is not None:
+        inputs = sum(map(spec.feature_size, copying.features))
+        _same("the copy gate's size", _project("the copy gate", copying.gate, inputs), 1)
+        _same("the target embedding's length", len(spec.target_embedding), spec.output.outputs)
+        is_lstm = spec.decoder[-1].cell.kind == "lstm"
+        _require(
+            is_lstm or "cell" not in copying.features, "the copy gate reads a GRU's cell state"
+        )
+        if copying.attention is not None:
+            _check_attention(spec, copying.attention, readout)
+
+
+def _check_attention(spec: ModelSpec, attention: Attention, state: int) -> None:
     keys = _project("the attention's key projection", attention.key, spec.memory_size)
     _project("the attention's value projection", attention.value, spec.memory_size)
     masked = attention.masked_token or 0

@@ -20,7 +20,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_kernels NOMINSIZE
   bindings/module.cpp bindings/operations.cpp bindings/runtime.cpp bindings/search.cpp
   bindings/scores.cpp
-  runtime/matrix.cpp runtime/output.cpp runtime/pool.cpp runtime/program.cpp
+  runtime/head.cpp runtime/matrix.cpp runtime/output.cpp runtime/pool.cpp runtime/program.cpp
   runtime/select.cpp runtime/session.cpp runtime/shortlist.cpp runtime/table.cpp
   search/beam.cpp search/search.cpp simd/dispatch.cpp)
 

@@ -1,7 +1,8 @@
 """Holds a bundle to what its toolkit said.
 
 A checkpoint's folder has an `expected.jsonl`. Each line has a "source", the toolkit's output under
-"greedy" or "beamN", and the "max_length" that the toolkit was given, unless that was 100.
+"greedy" or "beamN", and the "max_length" that the toolkit was given, unless that was 100. The
+other models of an ensemble are in folders named `partner*`, and its options in `translate.yaml`.
 """
 
 import dataclasses
@@ -44,6 +45,10 @@ def read_cases(folder, max_length=100):
 
 
 def export(checkpoint, bundle, *flags):
+    for partner in Path(checkpoint).glob("partner*"):
+        flags += ("--ensemble", partner)
+    for config in Path(checkpoint).glob("translate.yaml"):
+        flags += ("--config", config)
     arguments = ["export", str(checkpoint), "-o", str(bundle), *map(str, flags)]
     result = CliRunner().invoke(cli, arguments, catch_exceptions=False)
     assert result.exit_code == 0, result.output

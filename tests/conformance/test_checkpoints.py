@@ -17,7 +17,7 @@ from tests.conformance.harness import (
 )
 from tests.support import shared
 
-REFUSED = {"opennmt-copy-attention": "copy_attn", "opennmt-transformer": "Transformer"}
+REFUSED = {"opennmt-transformer": "Transformer"}
 MAX_LENGTHS = {"joeynmt1-reverse-public": 10}
 
 
@@ -25,6 +25,7 @@ def folders():
     yield from (path.parent for path in sorted(FIXTURES.glob("*/expected.jsonl")))
     try:
         yield from (path for path in sorted(shared("checkpoints").iterdir()) if path.is_dir())
+        yield shared("found", "stanza-lemma")
     except pytest.skip.Exception as absent:
         yield pytest.param(Path("shared"), marks=pytest.mark.skip(reason=absent.msg))
 
@@ -35,6 +36,10 @@ def test_output_is_the_toolkits(folder, tmp_path):
         with pytest.raises(CheckpointError, match=REFUSED[folder.name]):
             export(folder, tmp_path / "bundle")
         assert not list(tmp_path.iterdir())
+        return
+    if folder.name == "opennmt-copy-attention":  # which its own toolkit cannot load
+        with Translator(export(folder, tmp_path / "bundle"), threads=1) as translator:
+            assert translator.score(["A zebra ☃"], ["☃"])[0].tokens[-2] == "☃"
         return
     cases = read_cases(folder, MAX_LENGTHS.get(folder.name, 100))
     with Translator(export(folder, tmp_path / "bundle"), threads=1) as translator:

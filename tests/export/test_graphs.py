@@ -21,6 +21,7 @@ from rnnserve_models.spec import (
     Bridge,
     DecoderLayer,
     Dense,
+    Ensemble,
     Linear,
     Norm,
     Projection,
@@ -227,7 +228,8 @@ def test_an_operator_outside_the_closed_set_runs_in_onnx_runtime(tmp_path):
 
 def test_export_refuses_a_bundle_that_differs_from_the_reference(tmp_path, monkeypatch):
     write = pipeline.write_graphs
-    monkeypatch.setattr(pipeline, "write_graphs", lambda _, *rest: write(tiny_spec(seed=1), *rest))
+    other = Ensemble((tiny_spec(seed=1),))
+    monkeypatch.setattr(pipeline, "write_graphs", lambda _, *rest: write(other, *rest))
     with pytest.raises(EngineError, match="PyTorch reference"):
         bundle_of(tiny_spec(), tmp_path / "bundle", compare=True)
     assert not list(tmp_path.iterdir())

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from rnnserve.backends.contract import FIRST_STEP, Arrival, Rows
-from rnnserve.compiled._kernels import Instruction, Matrix, Op, Program, Session, Table
+from rnnserve.backends.contract import FIRST_STEP, Rows
+from rnnserve.compiled._kernels import Head, Instruction, Matrix, Op, Program, Session, Table
 from rnnserve_export.graphs.weights import quantise
 
 SCALE = 1e-4
@@ -22,9 +22,9 @@ def assert_exact(levels):
     x = np.vstack([np.ones(inputs), -np.ones(inputs), signs]).astype(np.float32)
     view = (0, 0, inputs, False)
     look_up = [Instruction(Op.LOOK_UP, [view], [], table=Table(x, None))]
-    encoder, step = (Program([inputs], look_up, [], [view] * count) for count in (2, 1))
-    session = Session(encoder, step, matrix_of(levels), None, None, 1, len(x))
-    session.admit([Arrival(0, [0])[:3]])
+    encoder, step = (Program([inputs], look_up, [], [view] * count) for count in (2, 0))
+    session = Session(encoder, step, Head([matrix_of(levels)], [view]), [None], None, 1, len(x))
+    session.admit([(0, [0], False, [])])
     rows = np.arange(len(x), dtype=np.int32)
     tokens, found, _ = session.step(Rows(0 * rows, 0 * rows + FIRST_STEP, rows, outputs))
     logits = x.astype(float) @ levels.T * SCALE

@@ -44,6 +44,13 @@ def _limit(flag: str, default: int, largest: int, text: str) -> Callable[[_Comma
     help="The folder to write. A bundle that is there is replaced.",
 )
 @click.option("--precision", type=click.Choice(["fp32", "int8"]), default="fp32", show_default=True)
+@click.option(
+    "--ensemble",
+    type=click.Path(),
+    multiple=True,
+    metavar="CHECKPOINT",
+    help="Average this model with the first, as their toolkit does. It may be repeated.",
+)
 @import_options
 @_limit("--max-source-length", _DEFAULT.source_length, 1 << 16, "Most tokens in a source sentence.")
 @_limit("--max-batch", _DEFAULT.slots, 4096, "Most sentences that are decoded at once.")
@@ -83,6 +90,7 @@ def export(
     checkpoint: str,
     output: Path,
     precision: Precision,
+    ensemble: tuple[str, ...],
     overrides: "Overrides",
     shortlist: Path | None,
     examples: tuple[Path, Path] | None,
@@ -97,13 +105,15 @@ def export(
     """Turn a checkpoint into a bundle that every other command can run.
 
     CHECKPOINT is a file, a model's folder, or "demo". It may come from OpenNMT-py, Eole, JoeyNMT,
-    Marian, `rnnserve train`, or your own PyTorch or Keras code. None of its code is run.
+    Marian, Stanza, `rnnserve train`, or your own PyTorch or Keras code. None of its code is run.
     """
     from rnnserve.api.output import write_file
     from rnnserve.api.text_files import read_lines
     from rnnserve.bundle.writer import check_destination
     from rnnserve_export.description import aligned, describe_imported
     from rnnserve_export.importers.detection import import_file, is_from_a_toolkit, open_checkpoint
+    from rnnserve_export.importers.ensembles import join
+    from rnnserve_export.importers.pytorch.map_file import has_section
     from rnnserve_export.pipeline import export_bundle
     from rnnserve_export.verification import read_pairs
 
@@ -119,7 +129,10 @@ def export(
     shown = read_pairs(*examples, encoding) if examples else []
     opened = open_checkpoint(checkpoint_path(checkpoint), overrides)
     recovered = None
-    if examples and not is_from_a_toolkit(opened):
+    if examples and ensemble:
+        raise click.UsageError("--examples is for one model. Check an ensemble with --verify.")
+    # The search knows no pointer-generators, so their maps are whole, and are only checked.
+    if examples and not is_from_a_toolkit(opened) and not has_section(overrides.config, "copy"):
         from rnnserve_export.examples.recovery import recover
 
         say = partial(click.echo, err=True)
@@ -128,12 +141,12 @@ def export(
         if save_map:
             write_file(save_map, recovered.map.encode())
     elif save_map:
-        raise click.UsageError(
-            f"{checkpoint} is a toolkit's, and has no map. Leave out --save-map."
-        )
+        raise click.UsageError(f"{checkpoint} has no map to work out. Leave out --save-map.")
     else:
         pairs += shown
     imported = recovered.imported if recovered else import_file(opened, overrides)
+    partners = [open_checkpoint(checkpoint_path(each), overrides) for each in ensemble]
+    imported = join(imported, opened.path, [(p.path, import_file(p, overrides)) for p in partners])
     capacity = _capacity(imported.decoding.beam, beam or 1, limits)
     click.echo("\n".join(aligned(describe_imported(imported))))
     if capacity.beam < imported.decoding.beam:

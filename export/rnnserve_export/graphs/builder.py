@@ -99,6 +99,10 @@ class Builder:
         products.outputs.append(self.name("linear"))
         return Value(products.outputs[-1], len(weight))
 
+    def split(self, x: Value, sizes: Sequence[int]) -> list[Value]:
+        parts = self.add("Split", [x.name, self._sizes(sizes)], len(sizes), axis=-1)
+        return list(map(Value, parts, sizes))
+
     @contextmanager
     def subgraph(self) -> Iterator[list[NodeProto]]:
         """Nodes added inside go to the yielded list, which is filled on leaving."""
@@ -137,6 +141,11 @@ class Builder:
             for node in (self._merged(pending) if isinstance(pending, _Products) else [pending])
         ]
 
+    def _sizes(self, sizes: Sequence[int]) -> str:
+        name = self.name("sizes")
+        self._initializers[name] = numpy_helper.from_array(np.array(sizes, np.int64), name)
+        return name
+
     def _merged(self, products: _Products) -> list[NodeProto]:
         weight, bias = np.concatenate(products.weights), np.concatenate(products.biases)
         operator, parameters = "Linear", list[NDArray[Any]]((weight, bias))
@@ -145,10 +154,7 @@ class Builder:
         inputs = [products.x, *map(self.weight, parameters)]
         if len(products.outputs) == 1:
             return [self._node(operator, inputs, products.outputs)]
-        joined, sizes = self.name("merged"), self.name("sizes")
-        self._initializers[sizes] = numpy_helper.from_array(
-            np.array([len(part) for part in products.weights], np.int64), sizes
-        )
+        joined, sizes = self.name("merged"), self._sizes([len(part) for part in products.weights])
         return [
             self._node(operator, inputs, [joined]),
             self._node("Split", [joined, sizes], products.outputs, axis=-1),

@@ -1,6 +1,7 @@
 """The encoder graph: from source ids to keys, values and the decoder's first state."""
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
@@ -17,15 +18,46 @@ from rnnserve_export.graphs.layers import (
     state_count,
     total,
 )
-from rnnserve_models.spec import Array, Bridge, EncoderLayer, ModelSpec, Summary
+from rnnserve_export.graphs.signature import signature_for
+from rnnserve_models.spec import Array, Bridge, EncoderLayer, Ensemble, Linear, ModelSpec, Summary
 
 # A masked token's extra key. It saturates a tanh, or outweighs any dot score and still fits fp16.
 MASKING_KEY = {"additive": -10.0, "dot": -3e4, "general": -3e4}
 
 
-def build_encoder(spec: ModelSpec, graph: Builder) -> ModelProto:
+def build_encoder(ensemble: Ensemble, graph: Builder) -> ModelProto:
+    signature = signature_for(ensemble)
+    members = [_encode(spec, graph) for spec in ensemble.members]
+    memory = [value for each in members for value in each.memory]
+    states = [value for each in members for value in each.states]
+    outputs = []
+    for each, value in zip((*signature.memory, *signature.states), memory + states, strict=True):
+        graph.output(each.name, value.name)
+        outputs.append(port(each.name, "batch", *["length"] * each.per_position, each.size))
+    if (verdict := members[0].verdict) is not None:
+        graph.output(names.VERDICT, verdict.name)
+        outputs.append(port(names.VERDICT, "batch", verdict.size))
+    inputs = [
+        port(names.SOURCE, "batch", "length", kind=TensorProto.INT32),
+        port(names.LENGTHS, "batch", kind=TensorProto.INT32),
+        *(port(each.name, "batch", "length", kind=TensorProto.INT32) for each in signature.inputs),
+    ]
+    return graph.model("encoder", inputs, outputs)
+
+
+class _Encoded(NamedTuple):
+    memory: list[Value]
+    states: list[Value]
+    verdict: Value | None
+
+
+def _encode(spec: ModelSpec, graph: Builder) -> _Encoded:
     mask = graph.apply("ValidPositions", [names.SOURCE, names.LENGTHS], 1)
-    x = graph.embed(spec.source_embedding, names.SOURCE)
+    rows = [graph.embed(spec.source_embedding, names.SOURCE)]
+    rows += [graph.embed(each, names.feature(i)) for i, each in enumerate(spec.feature_embeddings)]
+    x = total(graph, rows) if spec.sums_features else concatenate(graph, rows)
+    if spec.source_projection is not None:
+        x = dense(graph, spec.source_projection, x)
     if (table := spec.source_positions) is not None:
         positions = graph.apply("SourcePositions", [graph.weight(table), names.SOURCE], x.size)
         x = total(graph, [x, positions])
@@ -38,7 +70,11 @@ def build_encoder(spec: ModelSpec, graph: Builder) -> ModelProto:
     outputs: list[Value] = []
     finals: list[list[list[Value]]] = []  # by layer, direction, then h and c
     for layer in spec.encoder:
-        runs = [_scan(graph, layer, x, read, bool(back)) for back in range(len(layer.cells))]
+        inputs = [x] * len(layer.cells)
+        if layer.halves:
+            inputs = graph.split(x, [x.size // 2] * 2)[:: 1 if layer.halves == "own" else -1]
+            x = concatenate(graph, inputs) if layer.residual and layer.halves == "other" else x
+        runs = [_scan(graph, layer, each, read, bool(back)) for back, each in enumerate(inputs)]
         y = concatenate(graph, [run[-1] for run in runs])
         if spec.skipped_token is not None and not layer.holds_output:
             y = graph.apply("Mul", [y.name, marks.name], y.size)
@@ -73,22 +109,14 @@ def build_encoder(spec: ModelSpec, graph: Builder) -> ModelProto:
 
     if spec.encoder_projection is not None:
         x = dense(graph, spec.encoder_projection, x)
-    graph.output(names.KEYS, _keys(spec, graph, x).name)
-    graph.output(names.VALUES, linear(graph, spec.attention.value, x).name)
-    for index, state in enumerate(states):
-        graph.output(names.state(index), state.name)
-    return graph.model(
-        "encoder",
-        [
-            port(names.SOURCE, "batch", "length", kind=TensorProto.INT32),
-            port(names.LENGTHS, "batch", kind=TensorProto.INT32),
-        ],
-        [
-            port(names.KEYS, "batch", "length", spec.key_size),
-            port(names.VALUES, "batch", "length", spec.value_size),
-            *(port(names.state(i), "batch", state.size) for i, state in enumerate(states)),
-        ],
-    )
+    memory = [_keys(spec, graph, x), linear(graph, spec.attention.value, x)]
+    for attention in spec.attentions[1:]:
+        nothing = Linear(np.zeros((1, x.size), np.float32))
+        memory += [linear(graph, attention.key, x), linear(graph, nothing, x)]
+    verdict = None
+    if spec.verdict is not None:
+        verdict = linear(graph, spec.verdict.output, first_state(spec.verdict.first, 0), exact=True)
+    return _Encoded(memory, states, verdict)
 
 
 def _keys(spec: ModelSpec, graph: Builder, x: Value) -> Value:

@@ -159,6 +159,37 @@ _DEFINITIONS = {
         advanced = Add (column, stride)
         next_position = CastLike (advanced, position)
     }""",
+    "ConstantRow": "(row) => (y) { y = Identity (row) }",
+    # Runtimes round a small Sigmoid to zero, and the head takes the logarithm of this one.
+    "Logistic": """(x) => (y) {
+        one = Constant <value = float {1}> ()
+        negated = Neg (x)
+        odds = Exp (negated)
+        total = Add (odds, one)
+        y = Reciprocal (total)
+    }""",
+    # The terms of a head. Each is one model's part, and its `share` is [R, 1].
+    "LogSoftmaxTerm": "(x, share) => (y) { each = LogSoftmax (x) y = Mul (each, share) }",
+    "SoftmaxTerm": "(x, share) => (y) { each = Softmax (x) y = Mul (each, share) }",
+    "ExpTerm": "(x, share) => (y) { each = Exp (x) y = Mul (each, share) }",
+    "CopyTerm": "(weights, share) => (y) { y = Mul (weights, share) }",
+    "CopyTermAfterFirst": """(weights, share) => (y) {
+        one = Constant <value_ints = [1]> ()
+        end = Constant <value_ints = [2147483647]> ()
+        front = Constant <value_ints = [0, 1, 0, 0]> ()
+        smallest = Constant <value = float {1e-37}> ()
+        rest = Slice (weights, one, end, one)
+        total = ReduceSum (rest, one)
+        divisor = Max (total, smallest)
+        scale = Div (share, divisor)
+        scaled = Mul (rest, scale)
+        y = Pad (scaled, front)
+    }""",
+    "FiniteLog": """(x) => (y) {
+        smallest = Constant <value = float {1e-37}> ()
+        positive = Max (x, smallest)
+        y = Log (positive)
+    }""",
     "ValidPositions": f"""(source, lengths) => (mask) {{
         {_AXES}
         {_positions_below("lengths", "source")}

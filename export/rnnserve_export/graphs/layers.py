@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from rnnserve_export.graphs.builder import Builder, Value
 from rnnserve_models.spec import Activation, Cell, Dense, Linear, Norm
 
@@ -30,6 +32,18 @@ def dense(graph: Builder, layer: Dense, *parts: Value) -> Value:
 def normalise(graph: Builder, norm: Norm | None, x: Value) -> Value:
     if norm is None:
         return x
+    if norm.parts:
+        ends = np.cumsum(norm.parts)[:-1]
+        each = zip(
+            graph.split(x, norm.parts),
+            np.split(norm.gain, ends),
+            np.split(norm.bias, ends),
+            strict=True,
+        )
+        parts = [
+            normalise(graph, Norm(gain, bias, norm.epsilon), part) for part, gain, bias in each
+        ]
+        return concatenate(graph, parts)
     inputs = [x.name, graph.weight(norm.gain), graph.weight(norm.bias)]
     return graph.apply("LayerNormalization", inputs, x.size, epsilon=float(norm.epsilon))
 
@@ -58,6 +72,14 @@ def state_count(cell: Cell) -> int:
 
 def advance(graph: Builder, cell: Cell, from_input: Value, state: Sequence[Value]) -> list[Value]:
     """The next `[h]` of a GRU, or `[h, c]` of an LSTM."""
-    inputs = [from_input.name, linear(graph, cell.recurrent, state[0]).name, state[-1].name]
-    names = graph.add(f"{cell.kind.title()}Gates", inputs, len(state))
-    return [Value(name, cell.size) for name in names]
+
+    def once(from_input: Value, recurrent: Linear, state: Sequence[Value]) -> list[Value]:
+        inputs = [from_input.name, linear(graph, recurrent, state[0]).name, state[-1].name]
+        names = graph.add(f"{cell.kind.title()}Gates", inputs, len(state))
+        return [Value(name, cell.size) for name in names]
+
+    advanced = once(from_input, cell.recurrent, state)
+    for each in cell.transitions:
+        bias = graph.apply("ConstantRow", [graph.weight(each.bias[None])], len(each.bias))
+        advanced = once(bias, each.recurrent, advanced)
+    return advanced

@@ -10,14 +10,14 @@ from rnnserve_export.graphs.encoder import build_encoder
 from rnnserve_export.graphs.step import build_step
 from rnnserve_export.graphs.weights import WeightFile
 from rnnserve_export.imported import ReadyGraphs
-from rnnserve_models.spec import ModelSpec
+from rnnserve_models.spec import Ensemble
 
 
-def write_graphs(spec: ModelSpec, folder: Path, precision: Precision) -> None:
+def write_graphs(ensemble: Ensemble, folder: Path, precision: Precision) -> None:
     with (folder / WEIGHT_FILE).open("wb") as file:
         weights = WeightFile(file)
         for name, build in ((ENCODER, build_encoder), (STEP, build_step)):
-            model = build(spec, Builder(weights, precision))
+            model = build(ensemble, Builder(weights, precision))
             (folder / name).write_bytes(model.SerializeToString())
     for name in (ENCODER, STEP):
         onnx.checker.check_model(folder / name)

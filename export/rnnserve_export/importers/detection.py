@@ -13,7 +13,8 @@ from rnnserve.api.errors import CheckpointError
 from rnnserve.bundle.manifest import MANIFEST, STEP
 from rnnserve_export.imported import AnyImported, ImportedGraphs
 from rnnserve_export.importers.base import Importer, Overrides
-from rnnserve_export.importers.pytorch.map_file import is_map, listed_files, names_graphs
+from rnnserve_export.importers.marian.options import ensemble_configs
+from rnnserve_export.importers.pytorch.map_file import has_section, is_map, listed_files
 from rnnserve_export.importers.sides import check_codes_are_whole, check_vocabulary_size
 from rnnserve_export.readers.checkpoint import (
     CheckpointFile,
@@ -25,7 +26,7 @@ from rnnserve_export.readers.tensor_names import named_tensors
 from rnnserve_models.validation import SpecError, validate_spec
 
 # The first that recognises a checkpoint gets it. `pytorch` takes any table of tensors.
-IMPORTERS = ("keras", "rnnserve_train", "opennmt", "eole", "joeynmt", "marian", "pytorch")
+IMPORTERS = ("keras", "rnnserve_train", "opennmt", "eole", "stanza", "joeynmt", "marian", "pytorch")
 
 _SUFFIXES = (
     ".pt",
@@ -61,7 +62,7 @@ def open_checkpoint(path: Path, overrides: Overrides) -> CheckpointFile:
         return read_checkpoint_file(find_checkpoint(path))
     graphs = sorted(path.glob("[!.]*.onnx")) or sorted(path.glob("[!.]*/[!.]*.onnx"))
     graphs = [each for each in graphs if not _is_bundle(each.parent)]
-    if len(graphs) > 1 and (names_graphs(overrides.config) or not _found_in(path)):
+    if len(graphs) > 1 and (has_section(overrides.config, "graphs") or not _found_in(path)):
         return read_graphs(path, graphs)
     files = [path / name for name in listed_files(overrides.config)]
     parts = list(map(read_checkpoint_file, files)) or _parts_of_one_model(path)
@@ -130,7 +131,8 @@ def checked(imported: AnyImported, checkpoint: CheckpointFile) -> AnyImported:
     if isinstance(imported, ImportedGraphs):  # which were checked against the originals
         return imported
     try:
-        validate_spec(imported.spec)
+        for spec in imported.ensemble.members:
+            validate_spec(spec)
     except SpecError as error:
         raise CheckpointError(f"{checkpoint.path} is not a usable model: {error}.") from None
     spec = imported.spec
@@ -150,13 +152,15 @@ def find_checkpoint(path: Path) -> Path:
         endings = ", ".join(_SUFFIXES[:7])
         raise CheckpointError(f"{path} holds no checkpoint ({endings}). Give the file's own path.")
     best = _best_of(path, found)
-    for choices in (best, found):
+    listed = [Path(models[0]).name for models in ensemble_configs(path).values()]
+    leader = [each for each in found if each.suffix == ".npz" and [each.name] == listed]
+    for choices in (leader, best, found):
         if len({choice.resolve() for choice in choices}) == 1:  # links are not other checkpoints
             return choices[0]
     names = sorted((str(each.relative_to(path)) for each in best or found), key=_in_number_order)
-    listed = ", ".join(names if len(names) <= 20 else [*names[:3], "...", *names[-16:]])
+    shown = ", ".join(names if len(names) <= 20 else [*names[:3], "...", *names[-16:]])
     raise CheckpointError(
-        f"{path} holds {len(names)} checkpoints and no single best: {listed}. "
+        f"{path} holds {len(names)} checkpoints and no single best: {shown}. "
         f"Give one of them, such as {path / names[-1]}, or list a model's parts under 'files' "
         "in a map."
     )

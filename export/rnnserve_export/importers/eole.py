@@ -10,9 +10,20 @@ from msgspec import Struct, field
 from rnnserve.api.errors import CheckpointError
 from rnnserve_export.imported import Imported
 from rnnserve_export.importers.base import Overrides, SideName, unsupported
-from rnnserve_export.importers.opennmt.network import read_network, read_shards, shard_stem, tied
+from rnnserve_export.importers.opennmt.network import (
+    POSITIONS,
+    read_network,
+    read_shards,
+    shard_stem,
+    sinusoids,
+    tied,
+)
 from rnnserve_export.importers.opennmt.options import check_supported, read_options
-from rnnserve_export.importers.opennmt.search import account_for_options, read_decoding
+from rnnserve_export.importers.opennmt.search import (
+    account_for_options,
+    read_averaging,
+    read_decoding,
+)
 from rnnserve_export.importers.opennmt.transforms import AFFIXES, TOKENIZERS, Transforms
 from rnnserve_export.importers.opennmt.vocabularies import Specials, Vocabulary
 from rnnserve_export.importers.weights import Weights, unwrapped
@@ -21,7 +32,6 @@ from rnnserve_export.readers.configs import read_config
 from rnnserve_models.spec import Array, Linear, ModelSpec
 
 _SINUSOIDS = ("SinusoidalInterleaved", "SinusoidalConcat")
-_POSITIONS = 4096  # no sentence is let grow further, by default
 _SAVED_KEYS = [
     "training",
     "inference",
@@ -97,7 +107,8 @@ def load(checkpoint: CheckpointFile, overrides: Overrides) -> Imported:
     sides = transforms.side("source", source), transforms.side("target", target)
     forced = len(sides[1].tokenizer.prefix)
     decoding = read_decoding(config.inference or {}, path, "opennmt", target, specials, forced)
-    return Imported("Eole", spec, *sides, decoding)
+    averaging = read_averaging(config.inference or {}, is_old=False)
+    return Imported("Eole", spec, *sides, decoding, averaging=averaging)
 
 
 def _read_configs(checkpoint: CheckpointFile, given: Path | None) -> tuple[Path, _Config]:
@@ -187,7 +198,8 @@ def _spec(checkpoint: CheckpointFile, model: _Model) -> ModelSpec:
     shared = target is source
     source, source_positions = _embedding(weights, "src_emb", source, model.embeddings)
     target, target_positions = _embedding(weights, "tgt_emb", target, model.embeddings)
-    spec = read_network(weights, source, source if shared else target, output)
+    gate = (model.decoder or {}).get("context_gate")
+    spec = read_network(weights, source, source if shared else target, output, gate)
     weights.finish()
     if source_positions is None or target_positions is None:
         return spec
@@ -204,18 +216,9 @@ def _embedding(
     scale = np.float32(size**0.5)
     if kind in _SINUSOIDS:
         saved = weights.optional(f"{prefix}.pe.pe", 3)  # [positions, 1, size]
-        positions = _sinusoids(size, kind) if saved is None else saved[:_POSITIONS, 0].copy()
+        positions = sinusoids(size, kind) if saved is None else saved[:POSITIONS, 0].copy()
         return table * scale, positions
     if kind != "Learned":  # the other kinds act inside a Transformer's attention
         return table * scale if options.normalize else table, None
     positions = weights.take(f"{prefix}.pe.weight", 2)[options.position_shift or 0 :].copy()
     return (table * scale, positions * scale) if options.normalize else (table, positions)
-
-
-def _sinusoids(size: int, kind: str) -> Array:
-    """What Eole computes when the checkpoint does not hold it."""
-    half, interleaved = size // 2, kind == _SINUSOIDS[0]
-    rates = 10000.0 ** -(np.arange(half) / max(1, half if interleaved else half - 1))
-    angles = np.outer(np.arange(_POSITIONS), rates)
-    waves = np.stack([np.sin(angles), np.cos(angles)], axis=2 if interleaved else 1)
-    return waves.reshape(_POSITIONS, 2 * half).astype(np.float32)

@@ -19,7 +19,8 @@ SPACER, JOINER, SEPARATOR = "▁", "￭", "@@"
 _MAX_BYTES = 64 << 20
 _MAX_MERGES = 1_000_000
 _HEADERS = ("#version:", "v3;")  # subword-nmt's, and that of the Lua OpenNMT
-_SPECIAL = re.compile(rf"<.*>|｟.*｠|{LANGUAGE_TAG}")
+# The last is the filler with which OpenNMT-py rounds a vocabulary's size up.
+_SPECIAL = re.compile(rf"<.*>|｟.*｠|{LANGUAGE_TAG}|averyunlikelytoken\d*")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 #include "bindings/arrays.h"
 #include "runtime/pool.h"
 #include "runtime/select.h"
+#include "simd/dispatch.h"
 
 namespace rnnserve {
 namespace {
@@ -60,7 +61,7 @@ void attend(Pool& pool, FloatArray<2> query, IntArray slots, Array<float, 2> con
   }
 }
 
-nb::tuple select_all(FloatArray<2> logits, nb::handle given) {
+nb::tuple select_all(FloatArray<2> logits, nb::handle given, bool normalise) {
   const Rows rows = checked_rows(given);
   const size_t V = size_of(logits, 1), k = rows.top_k;
   require(size_of(logits, 0) == rows.count() && V > 0, "the logits do not fit the rows");
@@ -71,7 +72,9 @@ nb::tuple select_all(FloatArray<2> logits, nb::handle given) {
     const Buffer<float> padded(1, V);
     for (int r = 0; r < rows.count(); ++r) {
       std::copy_n(logits.data() + r * V, V, padded[0]);
-      select(rows, r, {int(V)}, padded[0], &tokens[r * k], &log_probabilities[r * k]);
+      const float total = kernels().log_sum_exp(padded[0], int(V));  // not finite if a logit is NaN
+      select(rows, r, {int(V)}, padded[0], normalise ? total : 0 * total, &tokens[r * k],
+             &log_probabilities[r * k]);
     }
   }
   return candidate_fields({rows.top_k, tokens.data(), log_probabilities.data(), nullptr, 0},
@@ -83,7 +86,7 @@ nb::tuple select_all(FloatArray<2> logits, nb::handle given) {
 void bind_operations(nb::module_& module) {
   module.def("additive_attention", additive_attention, "query"_a, "keys"_a, "values"_a, "v"_a,
              "mask"_a.none(), "context"_a.noconvert(), "weights"_a.noconvert());
-  module.def("select", select_all);
+  module.def("select", select_all, "logits"_a, "rows"_a, "normalise"_a = true);
   nb::class_<Pool>(module, "Pool")
       .def(
           "__init__",

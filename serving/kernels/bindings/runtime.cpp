@@ -6,7 +6,8 @@ namespace rnnserve {
 namespace {
 
 using ViewFields = std::tuple<int, int, int, bool>;
-using ArrivalFields = std::tuple<int, std::vector<int32_t>, bool>;
+using ArrivalFields =
+    std::tuple<int, std::vector<int32_t>, bool, std::vector<std::vector<int32_t>>>;
 
 std::vector<View> views(const std::vector<ViewFields>& all) {
   std::vector<View> result;
@@ -34,15 +35,14 @@ void make_table(Table* self, FloatArray<2> embedding, std::shared_ptr<Matrix> la
 
 void make_instruction(Instruction* self, Op op, const std::vector<ViewFields>& outputs,
                       const std::vector<ViewFields>& inputs, std::shared_ptr<Matrix> matrix,
-                      std::shared_ptr<Table> table, std::optional<FloatArray<2>> gain_and_bias,
-                      float epsilon, bool backward, std::vector<Instruction> body) {
+                      std::shared_ptr<Table> table, std::optional<FloatArray<2>> constants,
+                      float epsilon, bool backward, std::vector<Instruction> body, size_t index) {
   Instruction made{op, views(outputs), views(inputs), matrix, table, nullptr,
-                   0,  epsilon,        backward,      body};
-  if (gain_and_bias) {
-    require(gain_and_bias->shape(0) == 2, "a norm needs a gain and a bias");
-    made.norm_width = size_of(*gain_and_bias, 1);
-    made.gain_and_bias = std::make_shared<Buffer<float>>(
-        Buffer<float>::copy_of(gain_and_bias->data(), 2, made.norm_width));
+                   0,  epsilon,        backward,      body,   index};
+  if (constants) {
+    made.constants_width = size_of(*constants, 1);
+    made.constants = std::make_shared<Buffer<float>>(
+        Buffer<float>::copy_of(constants->data(), constants->shape(0), made.constants_width));
   }
   new (self) Instruction(std::move(made));
 }
@@ -58,19 +58,45 @@ void make_shortlist(Shortlist* self, std::shared_ptr<Matrix> output, IntArray co
   new (self) Shortlist(output, copy(common), copy(offsets), copy(targets));
 }
 
-void make_session(Session* self, std::shared_ptr<Program> encoder, std::shared_ptr<Program> step,
-                  std::shared_ptr<Matrix> output, std::optional<FloatArray<1>> v,
-                  std::shared_ptr<Shortlist> shortlist, int slots, int rows) {
-  require(encoder->outputs.size() >= 2 && (!v || size_of(*v, 0) == encoder->outputs[0].width),
-          "v does not fit the encoder's keys");
-  new (self) Session(encoder, step, output, v ? v->data() : nullptr, shortlist, slots, rows);
+void make_head(Head* self, std::vector<std::shared_ptr<Matrix>> layers,
+               const std::vector<ViewFields>& readouts, Averaging averaging,
+               const std::vector<ViewFields>& shares,
+               const std::vector<std::tuple<size_t, ViewFields, int>>& pointers,
+               std::vector<size_t> shown, int32_t unknown, std::optional<int32_t> copy_unknown) {
+  new (self) Head{{layers.begin(), layers.end()},
+                  views(readouts),
+                  averaging,
+                  views(shares),
+                  {},
+                  shown,
+                  unknown,
+                  copy_unknown};
+  for (const auto& [pool, share, first] : pointers) {
+    self->pointers.push_back({pool, views({share})[0], first});
+  }
 }
 
-void admit(Session& session, std::vector<ArrivalFields> fields) {
+void make_session(Session* self, std::shared_ptr<Program> encoder, std::shared_ptr<Program> step,
+                  const Head& head, const std::vector<std::optional<FloatArray<1>>>& given,
+                  std::shared_ptr<Shortlist> shortlist, int slots, int rows) {
+  std::vector<const float*> vs;
+  for (const auto& v : given) {
+    const size_t keys = 2 * vs.size();
+    require(
+        keys < encoder->outputs.size() && (!v || size_of(*v, 0) == encoder->outputs[keys].width),
+        "v does not fit the encoder's keys");
+    vs.push_back(v ? v->data() : nullptr);
+  }
+  new (self) Session(encoder, step, head, vs, shortlist, slots, rows);
+}
+
+std::vector<int> admit(Session& session, std::vector<ArrivalFields> fields) {
   const nb::gil_scoped_release release;
   std::vector<Arrival> arrivals;
-  for (auto& [slot, source, full] : fields) arrivals.push_back({slot, std::move(source), full});
-  session.admit(std::move(arrivals));
+  for (auto& [slot, source, full, inputs] : fields) {
+    arrivals.push_back({slot, std::move(source), full, std::move(inputs)});
+  }
+  return session.admit(std::move(arrivals));
 }
 
 nb::tuple step(Session& session, nb::handle given) {
@@ -91,13 +117,16 @@ void bind_runtime(nb::module_& module) {
       .value("LINEAR", Op::kLinear)
       .value("COPY", Op::kCopy)
       .value("ADD", Op::kAdd)
+      .value("SUBTRACT", Op::kSubtract)
+      .value("MULTIPLY", Op::kMultiply)
+      .value("SIGMOID", Op::kSigmoid)
       .value("TANH", Op::kTanh)
       .value("RELU", Op::kRelu)
       .value("LAYER_NORM", Op::kLayerNorm)
       .value("GRU", Op::kGru)
       .value("LSTM", Op::kLstm)
       .value("ATTENTION", Op::kAttention)
-      .value("ZERO", Op::kZero)
+      .value("FILL", Op::kFill)
       .value("MEAN", Op::kMean)
       .value("SCAN", Op::kScan);
   nb::class_<Matrix>(module, "Matrix")
@@ -109,13 +138,22 @@ void bind_runtime(nb::module_& module) {
       .def_prop_ro("width", &Table::width);
   nb::class_<Instruction>(module, "Instruction")
       .def("__init__", make_instruction, "op"_a, "outputs"_a, "inputs"_a, "matrix"_a = nb::none(),
-           "table"_a = nb::none(), "gain_and_bias"_a = nb::none(), "epsilon"_a = 0.0f,
-           "backward"_a = false, "body"_a = nb::tuple());
+           "table"_a = nb::none(), "constants"_a = nb::none(), "epsilon"_a = 0.0f,
+           "backward"_a = false, "body"_a = nb::tuple(), "index"_a = 0);
   nb::class_<Program>(module, "Program").def("__init__", make_program);
   nb::class_<Shortlist>(module, "Shortlist").def("__init__", make_shortlist);
+  nb::enum_<Averaging>(module, "Averaging")
+      .value("NONE", Averaging::kNone)
+      .value("LOG_PROBABILITIES", Averaging::kLogProbabilities)
+      .value("PROBABILITIES", Averaging::kProbabilities)
+      .value("EXPONENTIALS", Averaging::kExponentials);
+  nb::class_<Head>(module, "Head")
+      .def("__init__", make_head, "layers"_a, "readouts"_a, "averaging"_a = Averaging::kNone,
+           "shares"_a = nb::tuple(), "pointers"_a = nb::tuple(), "shown"_a = nb::tuple(),
+           "unknown"_a = 0, "copy_unknown"_a = nb::none());
   nb::class_<Session>(module, "Session")
-      .def("__init__", make_session, "encoder"_a, "step"_a, "output"_a, "v"_a.none(),
-           "shortlist"_a.none(), "slots"_a, "rows"_a)
+      .def("__init__", make_session, "encoder"_a, "step"_a, "head"_a, "vs"_a, "shortlist"_a.none(),
+           "slots"_a, "rows"_a)
       .def("admit", admit)
       .def("step", step)
       .def("release", &Session::release)

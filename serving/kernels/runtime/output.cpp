@@ -13,15 +13,26 @@ constexpr int kMostRows = 120;
 // With fewer rows than this, another pass over the weights costs more than skipping saves.
 constexpr int kLeastWave = 30;
 
-Output::Output(std::shared_ptr<const Matrix> layer, std::shared_ptr<const Shortlist> shortlist,
+Output::Output(const Head& head, const Machine& step, std::shared_ptr<const Shortlist> shortlist,
                int slots, Workspace& workspace)
-    : layer_(layer),
+    : head_(head),
+      step_(step),
       shortlist_(shortlist),
       workspace_(workspace),
       own_(slots),
-      inputs_(kMostRows, layer->inputs()),
-      logits_(kMostRows, layer->outputs() + kPadding) {
-  require(!shortlist || shortlist->output() == layer.get(), "the shortlist is another layer's");
+      copy_tokens_(slots),
+      logits_(head.layers.size()),
+      row_logits_(head.layers.size()) {
+  require(!shortlist || (shortlist->output() == head.layers.at(0).get() &&
+                         head.averaging == Averaging::kNone && head.pointers.empty()),
+          "the shortlist is another layer's");
+}
+
+void Output::set_copy_tokens(int slot, std::vector<int32_t> tokens) {
+  for (const int32_t token : tokens) {
+    require(size_t(token) < head_.vocabulary() + tokens.size(), "a copied token has no column");
+  }
+  copy_tokens_.at(slot) = std::move(tokens);
 }
 
 void Output::restrict(int slot, const std::vector<int32_t>* source) {
@@ -30,8 +41,12 @@ void Output::restrict(int slot, const std::vector<int32_t>* source) {
 }
 
 // Rows go in waves, each sentence's best first, so that later ones can be skipped.
-Candidates Output::choose(const Rows& rows, const Block& readouts) {
-  require(readouts.width == layer_->inputs(), "the output layer does not fit the step");
+Candidates Output::choose(const Rows& rows, const Batch& batch) {
+  // Room for copies grows in large steps, since growing loses the pages.
+  const int copies = head_.pointers.empty() ? 0 : (batch.longest + 255) / 256 * 256;
+  const int columns = head_.vocabulary() + copies + kPadding;
+  for (Buffer<float>& logits : logits_) logits.reserve(kMostRows, columns);
+  masses_.reserve(1, columns);
   tokens_.assign(size_t(rows.count()) * rows.top_k, kNoToken);
   log_probabilities_.assign(tokens_.size(), -INFINITY);
   ranks_.assign(rows.count(), 0);
@@ -55,7 +70,7 @@ Candidates Output::choose(const Rows& rows, const Block& readouts) {
     const int size = int(wave_.size()), blocks = (size + kMostRows - 1) / kMostRows;
     for (int block = 0; block < blocks; ++block) {
       const int start = size * block / blocks, end = size * (block + 1) / blocks;
-      evaluate(rows, readouts, &wave_[start], end - start);
+      evaluate(rows, batch, &wave_[start], end - start);
     }
   }
   return {rows.top_k, tokens_.data(), log_probabilities_.data(), nullptr, 0};
@@ -77,33 +92,46 @@ bool Output::is_outranked(const Rows& rows, int row) const {
   return ahead >= rows.top_k || (best_token != kNoToken && best_token == rows.stop_tokens[row]);
 }
 
-void Output::evaluate(const Rows& rows, const Block& readouts, const int* which, int count) {
-  const auto own = [&](int i) {
-    const std::optional<Selection>& selection = own_[rows.slots[which[i]]];
-    return selection ? &*selection : nullptr;
+void Output::multiply(const Rows& rows, size_t model, const int* which, int count) {
+  const View& readout = head_.readouts[model];
+  const Buffer<float>& logits = logits_[model];
+  const auto selection = [&](int i) { return own(rows.slots[which[i]]); };
+  const auto apply = [&](const Matrix& layer, int from, int to, int column) {
+    layer.apply(inputs_[from], inputs_.stride(), to - from, logits[from] + column, logits.stride(),
+                workspace_);
   };
-  const auto apply = [this](const Matrix& layer, int from, int to, int column) {
-    layer.apply(inputs_[from], inputs_.stride(), to - from, logits_[from] + column,
-                logits_.stride(), workspace_);
-  };
-  for (int i = 0; i < count; ++i) std::copy_n(readouts[which[i]], readouts.width, inputs_[i]);
+  inputs_.reserve(kMostRows, readout.width);
+  for (int i = 0; i < count; ++i)
+    std::copy_n(step_.row(readout, which[i]), readout.width, inputs_[i]);
   if (shortlist_) apply(shortlist_->common().layer, 0, count, 0);
   for (int from = 0, to = 0; from < count; from = to) {
-    while (to < count && own(to) == own(from)) ++to;
-    if (own(from)) {
-      apply(own(from)->layer, from, to, shortlist_->common().layer.outputs());
+    while (to < count && selection(to) == selection(from)) ++to;
+    if (selection(from)) {
+      apply(selection(from)->layer, from, to, shortlist_->common().layer.outputs());
     } else {
-      apply(*layer_, from, to, 0);
+      apply(*head_.layers[model], from, to, 0);
     }
   }
+}
+
+void Output::evaluate(const Rows& rows, const Batch& batch, const int* which, int count) {
+  for (size_t model = 0; model < logits_.size(); ++model) multiply(rows, model, which, count);
   for (int i = 0; i < count; ++i) {
-    Columns columns{layer_->outputs()};
-    if (own(i)) {
+    const int row = which[i], slot = rows.slots[row];
+    Columns columns{head_.vocabulary()};
+    if (const Selection* selection = own(slot)) {
       const std::vector<int32_t>& common = shortlist_->common().tokens;
-      columns = {int(common.size() + own(i)->tokens.size()), &common, &own(i)->tokens};
+      columns = {int(common.size() + selection->tokens.size()), &common, &selection->tokens};
     }
-    const size_t at = size_t(which[i]) * rows.top_k;
-    select(rows, which[i], columns, logits_[i], &tokens_[at], &log_probabilities_[at]);
+    for (size_t model = 0; model < logits_.size(); ++model) row_logits_[model] = logits_[model][i];
+    float* logits = row_logits_[0];
+    const float normaliser = head_.average(step_, row, row_logits_.data(), columns.count);
+    if (!head_.pointers.empty()) {
+      head_.add_copies(step_, batch, row, copy_tokens_[slot], normaliser, logits, masses_[0]);
+      columns.count += int(copy_tokens_[slot].size());
+    }
+    const size_t at = size_t(row) * rows.top_k;
+    select(rows, row, columns, logits, normaliser, &tokens_[at], &log_probabilities_[at]);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "runtime/head.h"
 #include "runtime/shortlist.h"
 #include "step.h"
 
@@ -11,23 +12,31 @@ namespace rnnserve {
 class Output {
  public:
   // `shortlist` may be null.
-  Output(std::shared_ptr<const Matrix> layer, std::shared_ptr<const Shortlist> shortlist, int slots,
-         Workspace& workspace);
+  Output(const Head& head, const Machine& step, std::shared_ptr<const Shortlist> shortlist,
+         int slots, Workspace& workspace);
 
   // Gives the slot the shortlist of its source, or without a source the whole vocabulary.
   void restrict(int slot, const std::vector<int32_t>* source);
 
-  Candidates choose(const Rows& rows, const Block& readouts);
+  void set_copy_tokens(int slot, std::vector<int32_t> tokens);
+
+  Candidates choose(const Rows& rows, const Batch& batch);
 
  private:
   bool is_outranked(const Rows& rows, int row) const;
-  void evaluate(const Rows& rows, const Block& readouts, const int* which, int count);
+  void evaluate(const Rows& rows, const Batch& batch, const int* which, int count);
+  void multiply(const Rows& rows, size_t model, const int* which, int count);
+  const Selection* own(int slot) const { return own_[slot] ? &*own_[slot] : nullptr; }
 
-  std::shared_ptr<const Matrix> layer_;
+  const Head& head_;
+  const Machine& step_;
   std::shared_ptr<const Shortlist> shortlist_;
   Workspace& workspace_;
-  std::vector<std::optional<Selection>> own_;  // by slot
-  Buffer<float> inputs_, logits_;
+  std::vector<std::optional<Selection>> own_;      // by slot
+  std::vector<std::vector<int32_t>> copy_tokens_;  // by slot
+  Buffer<float> inputs_, masses_;
+  std::vector<Buffer<float>> logits_;  // by model
+  std::vector<float*> row_logits_;
   std::vector<int> ranks_, order_, wave_;  // a row's rank is its place within its sentence
   std::vector<int32_t> tokens_;
   std::vector<float> log_probabilities_;

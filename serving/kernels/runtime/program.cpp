@@ -29,15 +29,19 @@ bool sizes_fit(const Instruction& i) {
       return i.matrix && i.matrix->outputs() == n && have_widths(i.inputs, {i.matrix->inputs()}) &&
              i.inputs[0].shared == i.outputs[0].shared;
     case Op::kCopy:
+    case Op::kSigmoid:
     case Op::kTanh:
     case Op::kRelu:
     case Op::kMean: return have_widths(i.inputs, {n});
+    case Op::kSubtract:
+    case Op::kMultiply:
     case Op::kAdd: return have_widths(i.inputs, {n, n});
-    case Op::kLayerNorm: return i.norm_width == n && have_widths(i.inputs, {n});
+    case Op::kLayerNorm:
+      return i.constants_width == n && i.constants->rows() == 2 && have_widths(i.inputs, {n});
     case Op::kGru: return have_widths(i.inputs, {3 * n, 3 * n, n});
     case Op::kLstm: return have_widths(i.inputs, {4 * n, 4 * n, n});
     case Op::kAttention: return i.inputs.size() == 1 && i.inputs[0].shared == i.outputs[0].shared;
-    case Op::kZero: return true;
+    case Op::kFill: return i.constants_width == n && i.constants->rows() == 1;
     case Op::kScan: {
       const int gates = i.inputs.empty() ? 0 : i.inputs[0].width;
       return have_widths(i.inputs, {gates, gates, n, n}) ||
@@ -47,7 +51,7 @@ bool sizes_fit(const Instruction& i) {
   return false;
 }
 
-void check(const std::vector<Instruction>& instructions, const std::vector<int>& widths) {
+void check_all(const std::vector<Instruction>& instructions, const std::vector<int>& widths) {
   for (const Instruction& i : instructions) {
     check_views(i.inputs, widths);
     check_views(i.outputs, widths);
@@ -55,7 +59,7 @@ void check(const std::vector<Instruction>& instructions, const std::vector<int>&
     for (const View& y : i.outputs) {
       require(i.op == Op::kCopy || y.width == widths[y.buffer], "only a copy writes part of a row");
     }
-    check(i.body, widths);
+    check_all(i.body, widths);
   }
 }
 
@@ -65,34 +69,43 @@ Program::Program(std::vector<int> widths, std::vector<Instruction> instructions,
                  std::vector<View> inputs, std::vector<View> outputs)
     : widths(widths), instructions(std::move(instructions)), inputs(inputs), outputs(outputs) {
   for (const int width : widths) require(width > 0 && width <= 1 << 20, "a row's width is absurd");
-  check(this->instructions, widths);
-  check_views(inputs, widths);
-  check_views(outputs, widths);
+  check_all(this->instructions, widths);
+  check(inputs);
+  check(outputs);
 }
 
-Machine::Machine(std::shared_ptr<const Program> program, Pool& pool, Workspace& workspace)
-    : program_(program), pool_(pool), workspace_(workspace), buffers_(program->widths.size()) {}
+void Program::check(const std::vector<View>& views) const { check_views(views, widths); }
+
+Machine::Machine(std::shared_ptr<const Program> program, std::vector<Pool>& pools,
+                 Workspace& workspace)
+    : program_(program),
+      pools_(pools),
+      workspace_(workspace),
+      buffers_(program->widths.size()),
+      weights_(pools.size()) {}
 
 void Machine::reserve(int rows) {
   for (size_t i = 0; i < buffers_.size(); ++i) buffers_[i].reserve(rows, program_->widths[i]);
 }
 
 void Machine::run(const Batch& batch) {
-  weights_.reserve(batch.tokens.size(), batch.longest);
+  for (Weights& weights : weights_) weights.rows.reserve(batch.tokens.size(), batch.longest);
   for (const Instruction& instruction : program_->instructions) {
     const auto& rows = instruction.outputs[0].shared ? batch.slots : batch.tokens;
     execute(instruction, batch, int(rows.size()));
   }
 }
 
-const float* Machine::weights(const Batch& batch, int index) const {
-  return weights_[shared_weights_ ? batch.shared_row[index] : index];
+const float* Machine::weights(size_t pool, const Batch& batch, int index) const {
+  return weights_[pool].rows[weights_[pool].shared ? batch.shared_row[index] : index];
 }
 
 void Machine::execute(const Instruction& i, const Batch& batch, int rows) {
   const View& y = i.outputs[0];
   if (i.op == Op::kLookUp) {
-    i.table->look_up(batch.tokens.data(), rows, row(y, 0), stride(y), workspace_);
+    require(i.index <= batch.features.size(), "a sentence lacks one of the encoder's inputs");
+    const auto& ids = i.index ? batch.features[i.index - 1] : batch.tokens;
+    i.table->look_up(ids.data(), rows, row(y, 0), stride(y), workspace_);
   } else if (i.op == Op::kPosition) {
     for (int r = 0; r < rows; ++r) {
       const int32_t position = std::min(batch.positions[r], i.table->tokens() - 1);
@@ -102,7 +115,7 @@ void Machine::execute(const Instruction& i, const Batch& batch, int rows) {
     const View& x = i.inputs[0];
     i.matrix->apply(row(x, 0), stride(x), rows, row(y, 0), stride(y), workspace_);
   } else if (i.op == Op::kAttention) {
-    attend(i.inputs[0], y, batch, rows);
+    attend(i, batch, rows);
   } else if (i.op == Op::kScan) {
     scan(i, batch);
   } else {
@@ -118,30 +131,36 @@ void Machine::execute_row(const Instruction& i, const Batch& batch, int index) {
   const auto x = [&](int n) { return row(i.inputs[n], i.inputs[n].shared ? shared_index : index); };
   switch (i.op) {
     case Op::kCopy: std::copy_n(x(0), width, y); break;
-    case Op::kZero: std::fill_n(y, width, 0); break;
+    case Op::kFill: std::copy_n((*i.constants)[0], width, y); break;
     case Op::kAdd: simd.add(x(0), x(1), width, y); break;
+    case Op::kSubtract: simd.subtract(x(0), x(1), width, y); break;
+    case Op::kMultiply: simd.multiply_each(x(0), x(1), width, y); break;
+    case Op::kSigmoid: simd.sigmoid(x(0), width, y); break;
     case Op::kTanh: simd.tanh(x(0), width, y); break;
     case Op::kRelu: simd.relu(x(0), width, y); break;
     case Op::kGru: simd.gru(x(0), x(1), x(2), width, y); break;
     case Op::kLstm: simd.lstm(x(0), x(1), x(2), width, y, row(i.outputs[1], index)); break;
     case Op::kMean: mean(i.inputs[0], output, batch, shared_index); break;
     case Op::kLayerNorm:
-      simd.layer_norm(x(0), (*i.gain_and_bias)[0], (*i.gain_and_bias)[1], i.epsilon, width, y);
+      simd.layer_norm(x(0), (*i.constants)[0], (*i.constants)[1], i.epsilon, width, y);
       break;
     default: break;
   }
 }
 
-void Machine::attend(const View& query, const View& context, const Batch& batch, int rows) {
-  shared_weights_ = context.shared;
+void Machine::attend(const Instruction& i, const Batch& batch, int rows) {
+  require(i.index < pools_.size(), "an attention has no pool");
+  const View &query = i.inputs[0], &context = i.outputs[0];
+  weights_[i.index].shared = context.shared;
   const auto slot = [&](int r) { return batch.slots[context.shared ? r : batch.shared_row[r]]; };
   for (int from = 0, to = 0; from < rows; from = to) {
     while (to < rows && slot(to) == slot(from)) ++to;
     const auto block = [&](const View& view) {
       return Block{row(view, from), stride(view), to - from, view.width};
     };
-    pool_.attend(slot(from), block(query), weights_.block(from, to - from, batch.longest),
-                 block(context));
+    pools_[i.index].attend(slot(from), block(query),
+                           weights_[i.index].rows.block(from, to - from, batch.longest),
+                           block(context));
   }
 }
 

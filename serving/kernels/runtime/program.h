@@ -22,13 +22,16 @@ enum class Op {
   kLinear,
   kCopy,
   kAdd,
+  kSubtract,
+  kMultiply,
+  kSigmoid,
   kTanh,
   kRelu,
   kLayerNorm,
   kGru,
   kLstm,
   kAttention,
-  kZero,
+  kFill,
   kMean,
   kScan,  // the encoder's
 };
@@ -40,17 +43,21 @@ struct Instruction {
   std::vector<View> outputs, inputs;
   std::shared_ptr<const Matrix> matrix;
   std::shared_ptr<Table> table;
-  std::shared_ptr<const Buffer<float>> gain_and_bias;
-  int norm_width = 0;
+  std::shared_ptr<const Buffer<float>>
+      constants;  // a norm's gain and bias, or the row to fill with
+  int constants_width = 0;
   float epsilon = 0;
   bool backward = false;
   std::vector<Instruction> body;
+  size_t index = 0;  // an attention's pool, or the ids that are looked up: 0, or 1 + a feature
 };
 
 struct Program {
   // Refuses any instruction that would reach outside its buffers.
   Program(std::vector<int> widths, std::vector<Instruction> instructions, std::vector<View> inputs,
           std::vector<View> outputs);
+
+  void check(const std::vector<View>& views) const;
 
   std::vector<int> widths;  // by buffer
   std::vector<Instruction> instructions;
@@ -61,6 +68,7 @@ struct Program {
 struct Batch {
   std::vector<int32_t> tokens, positions, shared_row;  // by row
   std::vector<int32_t> slots;                          // by shared row
+  std::vector<std::vector<int32_t>> features;          // the encoder's, each by row
   // The encoder's: sentences are sorted longest first, and position t's tokens start at starts[t].
   std::vector<int> starts;
   // The step's: the width of the attention weights.
@@ -69,7 +77,7 @@ struct Batch {
 
 class Machine {
  public:
-  Machine(std::shared_ptr<const Program> program, Pool& pool, Workspace& workspace);
+  Machine(std::shared_ptr<const Program> program, std::vector<Pool>& pools, Workspace& workspace);
 
   void reserve(int rows);
   void run(const Batch& batch);
@@ -78,22 +86,25 @@ class Machine {
     return buffers_[view.buffer][index] + view.column;
   }
   size_t stride(const View& view) const { return buffers_[view.buffer].stride(); }
-  const float* weights(const Batch& batch, int index) const;
+  const float* weights(size_t pool, const Batch& batch, int index) const;
   const Program& program() const { return *program_; }
 
  private:
   void execute(const Instruction& instruction, const Batch& batch, int rows);
   void execute_row(const Instruction& instruction, const Batch& batch, int index);
-  void attend(const View& query, const View& context, const Batch& batch, int rows);
+  void attend(const Instruction& instruction, const Batch& batch, int rows);
   void scan(const Instruction& instruction, const Batch& batch);
   void mean(const View& x, const View& y, const Batch& batch, int sentence);
 
   std::shared_ptr<const Program> program_;
-  Pool& pool_;
+  std::vector<Pool>& pools_;
   Workspace& workspace_;
   std::vector<Buffer<float>> buffers_;
-  Buffer<float> weights_;
-  bool shared_weights_ = false;
+  struct Weights {
+    Buffer<float> rows;
+    bool shared = false;
+  };
+  std::vector<Weights> weights_;  // by pool
 };
 
 }  // namespace rnnserve

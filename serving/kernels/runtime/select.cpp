@@ -54,9 +54,8 @@ static int sample(const Columns& columns, const float* logits, double temperatur
   return best;
 }
 
-void select(const Rows& rows, int row, const Columns& columns, float* logits, int32_t* tokens,
-            float* log_probabilities) {
-  const float normaliser = kernels().log_sum_exp(logits, columns.count);
+void select(const Rows& rows, int row, const Columns& columns, float* logits, float normaliser,
+            int32_t* tokens, float* log_probabilities) {
   const bool finite = std::isfinite(normaliser);
   int count = 0;
   if (finite && !rows.forced.empty() && rows.forced[row] != kNoToken) {

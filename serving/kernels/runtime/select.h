@@ -1,4 +1,4 @@
-// From one row's logits to its candidates: log-softmax, constraints and top-k.
+// From one row's logits to its candidates: constraints and top-k.
 #pragma once
 
 #include <vector>
@@ -16,8 +16,9 @@ struct Columns {
   int column(int32_t token) const;  // -1 if it has none
 };
 
-// Overwrites the padded `logits`, and fills `rows.top_k` tokens and log-probabilities.
-void select(const Rows& rows, int row, const Columns& columns, float* logits, int32_t* tokens,
-            float* log_probabilities);
+// Overwrites the padded `logits`, and fills `rows.top_k` tokens and log-probabilities, which are
+// the logits less `normaliser`.
+void select(const Rows& rows, int row, const Columns& columns, float* logits, float normaliser,
+            int32_t* tokens, float* log_probabilities);
 
 }  // namespace rnnserve

@@ -11,29 +11,33 @@ struct Arrival {
   int slot;
   std::vector<int32_t> source;
   bool full_vocabulary;
+  std::vector<std::vector<int32_t>> inputs;  // each feature, and then any copy tokens
 };
 
 class Session {
  public:
-  // The encoder gives keys, values and states. The step takes states, and gives what `output`
-  // reads, then the next states. `v` and `shortlist` may be null.
-  Session(std::shared_ptr<const Program> encoder, std::shared_ptr<const Program> step,
-          std::shared_ptr<const Matrix> output, const float* v,
-          std::shared_ptr<const Shortlist> shortlist, int slots, int rows);
+  // The encoder gives each pool's keys and values, the states, and any scores of classes. The step
+  // takes states, and gives the next ones. Each pool's `v`, and `shortlist`, may be null.
+  Session(std::shared_ptr<const Program> encoder, std::shared_ptr<const Program> step, Head head,
+          const std::vector<const float*>& vs, std::shared_ptr<const Shortlist> shortlist,
+          int slots, int rows);
   Session(const Session&) = delete;
 
-  void admit(std::vector<Arrival> arrivals);
+  // Returns each one's class, if the encoder has classes.
+  std::vector<int> admit(std::vector<Arrival> arrivals);
   Candidates step(const Rows& rows);
   void release(int slot);
 
   double product_seconds() const { return workspace_.product_seconds; }
 
  private:
+  void pack(const std::vector<const Arrival*>& arrivals);
   void plan(const Rows& rows);
   void gather_states();
 
   int most_rows_;
-  Pool pool_;
+  Head head_;
+  std::vector<Pool> pools_;
   Workspace workspace_;
   Machine encoder_, step_;
   Output output_;

@@ -50,6 +50,12 @@ struct Kernels {
                         int rows, float* y, size_t y_stride);
 
   void (*add)(const float* a, const float* b, int width, float* y);
+  void (*subtract)(const float* a, const float* b, int width, float* y);
+  void (*multiply_each)(const float* a, const float* b, int width, float* y);
+  // y = share * x + kept * y
+  void (*blend)(const float* x, float share, float kept, int width, float* y);
+  void (*sigmoid)(const float* x, int width, float* y);
+  void (*log)(const float* x, int width, float* y);  // of at least 1e-37
   void (*tanh)(const float* x, int width, float* y);
   void (*relu)(const float* x, int width, float* y);
   void (*layer_norm)(const float* x, const float* gain, const float* bias, float epsilon, int width,

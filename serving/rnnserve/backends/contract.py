@@ -80,8 +80,11 @@ class Backend(Protocol):
     def tolerance(self) -> float:
         """How far a log-probability may be from the bundle's probes."""
 
-    def admit(self, arrivals: Sequence[Arrival]) -> None:
-        """Encode sentences into free slots, leaving the previous step's rows as they are."""
+    def admit(self, arrivals: Sequence[Arrival]) -> Sequence[int] | None:
+        """Encode sentences into free slots, leaving the previous step's rows as they are.
+
+        Returns each one's class, if the signature has verdicts.
+        """
 
     def step(self, rows: Rows) -> Candidates: ...
 

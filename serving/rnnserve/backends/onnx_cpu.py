@@ -95,8 +95,8 @@ class OnnxCpuBackend:
             for port in signature.states
         ]
 
-    def admit(self, arrivals: Sequence[Arrival]) -> None:
-        signature = self._signature
+    def admit(self, arrivals: Sequence[Arrival]) -> list[int]:
+        signature, verdicts = self._signature, []
         # One at a time, since ONNX Runtime rounds differently for different batch sizes.
         for arrival in arrivals:
             slot, length = arrival.slot, len(arrival.source)
@@ -112,6 +112,9 @@ class OnnxCpuBackend:
             ports = (*signature.memory, *signature.states)
             returned = (values[port.name].shape[1] for port in ports if port.per_position)
             self._lengths[slot], self._source_lengths[slot] = max(returned, default=length), length
+            if signature.verdicts:
+                verdicts.append(int(values[names.VERDICT].argmax()))
+        return verdicts
 
     def step(self, rows: Rows) -> Candidates:
         if not self._kept.keys() >= set(rows.slots.tolist()):
@@ -143,8 +146,12 @@ class OnnxCpuBackend:
         scores = joined(names.LOGITS, self._vocabulary)
         if self._signature.head == "copy":
             copied = [self._kept[slot][names.COPY_TOKENS][0] for slot in rows.slots.tolist()]
-            scores = with_copies(scores, joined(names.COPIES, longest), copied)
-        best, log_probabilities, _ = _kernels.select(scores, rows)
+            scores = with_copies(
+                scores, joined(names.COPIES, longest), copied, self._signature.copy_unknown
+            )
+        best, log_probabilities, _ = _kernels.select(
+            scores, rows, self._signature.head == "softmax"
+        )
         weights = joined(names.ATTENTION_WEIGHTS, longest) if rows.attention else None
         return Candidates(best, log_probabilities, weights)
 

@@ -20,6 +20,20 @@ ATTENTION_NODES = (ADDITIVE_ATTENTION, DOT_ATTENTION)  # both give (context, wei
 SOURCE, LENGTHS, KEYS, VALUES = "source", "lengths", "keys", "values"
 TOKENS, SLOTS, LOGITS, ATTENTION_WEIGHTS = "tokens", "slots", "logits", "weights"
 COPY_TOKENS, COPIES = "copy_tokens", "copies"  # an input and an output for the copy head
+VERDICT = "verdict"  # [B, classes], from an encoder whose signature has verdicts
+
+
+def keys(index: int) -> str:
+    """Of an attention node."""
+    return f"{KEYS}_{index}" if index else KEYS
+
+
+def values(index: int) -> str:
+    return f"{VALUES}_{index}" if index else VALUES
+
+
+def feature(index: int) -> str:
+    return f"feature_{index}"
 
 
 def state(index: int) -> str:

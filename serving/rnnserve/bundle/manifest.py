@@ -21,6 +21,8 @@ ENCODER = "encoder.onnx"
 STEP = "decoder_step.onnx"
 WEIGHT_FILE = "weights.bin"
 SHORTLIST = "shortlist.bin"
+DICTIONARY = "dictionary.json"
+FEATURES = "source.features.json"
 
 Precision = Literal["fp32", "int8"]
 SearchRule = Literal[
@@ -72,6 +74,15 @@ class Tokenizer(Record, frozen=True, kw_only=True):
     settings: dict[str, bool | int | float | str | list[str]] = {}
 
 
+class Features(Record, frozen=True, kw_only=True):
+    """Each source word is written `word￨feature￨feature`, as in OpenNMT-py."""
+
+    defaults: tuple[str, ...] = ()  # for a line that has none
+    # The marks by which a word's pieces are told. Without them, each piece is a word.
+    marks: Literal["joiner", "spacer"] | None = None
+    punctuation: str | None = None  # the value for a piece with no letter or digit
+
+
 class Decoding(Record, frozen=True, kw_only=True):
     """The toolkit's search rule and defaults.
 
@@ -114,6 +125,13 @@ class Probe(Record, frozen=True, kw_only=True):
     inputs: dict[str, tuple[TokenId, ...]] = {}  # as in an `Arrival`
 
 
+class Lemmatiser(Record, frozen=True, kw_only=True):
+    """The model is Stanza's: a line is a word and its tag, and `dictionary.json` goes first."""
+
+    caseless: bool
+    longest: Size  # an output of this many characters is thrown away
+
+
 class Manifest(Record, frozen=True, kw_only=True):
     format_version: int
     written_by: str  # the rnnserve version
@@ -124,6 +142,8 @@ class Manifest(Record, frozen=True, kw_only=True):
     source: Tokenizer
     target: Tokenizer
     decoding: Decoding
+    features: Features | None = None
+    lemmatiser: Lemmatiser | None = None
     capacity: Capacity
     probes: Annotated[tuple[Probe, ...], Meta(max_length=64)]
     files: dict[str, File]  # every other file in the bundle
@@ -195,6 +215,8 @@ def _signature_faults(manifest: Manifest) -> Iterator[str]:
         yield "it has neither a signature nor a key_size, a value_size and state_sizes"
     if any(port.name != names.state(index) for index, port in enumerate(signature.states)):
         yield "the states are not named state_0, state_1 and so on"
+    if (signature.copy_unknown or 0) >= model.target_vocabulary:
+        yield "the signature's copy_unknown is outside the vocabulary"
     limits = {port.name: port.vocabulary for port in signature.inputs}
     for probe in manifest.probes:
         if signature.head == "copy":

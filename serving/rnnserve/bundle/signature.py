@@ -42,7 +42,11 @@ class Signature(_Part, frozen=True, kw_only=True):
     # Named `state_i`. The encoder gives the first, and the step gives `next_state_i`.
     states: Annotated[tuple[Port, ...], Meta(max_length=256)]
     # How the step's outputs become log-probabilities: see backends/head.py.
-    head: Literal["softmax", "copy"] = "softmax"
+    head: Literal["softmax", "plain", "copy"] = "softmax"
+    # With a copy head: a copied token outside the vocabulary also has the odds of this one.
+    copy_unknown: Annotated[int, Meta(ge=0)] | None = None
+    # The encoder sorts sources into classes. One outside class 0 needs no decoding.
+    verdicts: bool = False
     # The graphs that are right only for one sentence or hypothesis at a time.
     alone: tuple[Literal["encoder", "step"], ...] = ()
 
@@ -61,12 +65,15 @@ def wider_needs(signature: Signature) -> Iterator[str]:
         yield f"the inputs {', '.join(port.name for port in signature.inputs)}"
     memory = [(port.name, port.per_position) for port in signature.memory]
     if memory != [(names.KEYS, True), (names.VALUES, True)]:
-        yield f"the memory {', '.join(name for name, _ in memory) or 'of nothing'}"
+        listed = ", ".join(name for name, _ in memory) or "none"
+        yield f"memory other than one attention's ({listed})"
     if any(port.per_position for port in signature.states):
         yield "a state as long as the source"
     if not signature.states:
         yield "a step with no state"
     if signature.head != "softmax":
         yield f"a {signature.head} head"
+    if signature.verdicts:
+        yield "an encoder that classifies"
     for graph in signature.alone:
         yield f"its {graph} run one row at a time"

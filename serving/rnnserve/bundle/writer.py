@@ -13,7 +13,9 @@ from msgspec.structs import replace
 from rnnserve.api.errors import BundleError
 from rnnserve.bundle.format_1 import fits_format_1, plain_fields
 from rnnserve.bundle.manifest import (
+    DICTIONARY,
     ENCODER,
+    FEATURES,
     FORMAT_VERSION,
     MANIFEST,
     MAX_MANIFEST_BYTES,
@@ -28,7 +30,7 @@ from rnnserve.bundle.signature import wider_needs
 from rnnserve.bundle.swap import locked, swap_in, work_folder
 
 _ALWAYS = {MANIFEST, ENCODER, STEP, WEIGHT_FILE, "source.vocabulary.json", "target.vocabulary.json"}
-_SOMETIMES = {SHORTLIST, "source.subwords", "target.subwords"}
+_SOMETIMES = {SHORTLIST, DICTIONARY, FEATURES, "source.subwords", "target.subwords"}
 _ELSEWHERE = "Choose another folder with -o."
 
 

@@ -5,7 +5,7 @@ The bookkeeping itself is native: see serving/kernels/search.
 
 import math
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from rnnserve.api.errors import InputError
@@ -34,6 +34,7 @@ class Sentence(NamedTuple):
     source: Sequence[int]  # with the tokenizer's prefix and suffix; never empty
     options: Options  # the engine ignores `prefix` and `document`, which concern text
     forced: Sequence[int] = ()  # the output starts with these; end with the end token to score
+    inputs: Mapping[str, Sequence[int]] = {}  # as in an `Arrival`
 
 
 class DecodedHypothesis(NamedTuple):
@@ -52,6 +53,7 @@ class Decoded(NamedTuple):
     hypotheses: list[DecodedHypothesis]  # best first; at least one, at most n_best
     queue_seconds: float
     compute_seconds: float
+    verdict: int = 0  # the encoder's class. With another than 0, there are no hypotheses.
 
 
 class Progress(NamedTuple):
@@ -80,7 +82,7 @@ def search_settings(
     sentence: Sentence, decoding: Decoding, limits: Limits
 ) -> _kernels.SearchSettings:
     """Raises InputError if the sentence is past a limit."""
-    source, options, forced = sentence
+    source, options, forced, _ = sentence
     scoring = bool(forced) and forced[-1] == decoding.end
     beam = options.beam or max(min(decoding.beam, limits.max_beam), options.n_best)
     _check("the sentence has", len(source), "tokens", limits.max_source_tokens, "Split it")
@@ -120,7 +122,7 @@ def search_settings(
 
 
 def _max_length(sentence: Sentence, decoding: Decoding, limits: Limits) -> int:
-    source, options, forced = sentence
+    source, options, forced, _ = sentence
     if options.max_length is not None:
         return options.max_length
     tied = math.ceil(decoding.length_ratio * len(source)) + decoding.length_extra

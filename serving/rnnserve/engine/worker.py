@@ -64,11 +64,18 @@ class Worker:
             self._search.add(slot, task.settings)
             if task.request.on_progress is not None:
                 self._streamed.add(slot)
-            arrivals.append(Arrival(slot, task.sentence.source, bool(task.sentence.forced)))
+            source, _, forced, inputs = task.sentence
+            arrivals.append(Arrival(slot, source, bool(forced), inputs))
         try:
-            self.backend.admit(arrivals)
+            verdicts = self.backend.admit(arrivals) or ()
         except Exception as error:
             self._survive(error, [arrival.slot for arrival in arrivals])
+            return
+        for task, arrival, verdict in zip(tasks, arrivals, verdicts, strict=False):
+            if verdict and not task.sentence.forced:
+                self._release([arrival.slot])
+                times = now - task.request.submitted, time.monotonic() - now
+                task.request.complete(task, Decoded([], *times, verdict))
 
     def _step(self) -> None:
         rows = Rows(**self._search.frontier())

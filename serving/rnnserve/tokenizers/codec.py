@@ -129,12 +129,16 @@ class Codec:
         padding = (settings.pad_id,) * (settings.pad_to - count - len(prefix) - len(suffix))
         return (padding + prefix, suffix) if settings.pad_before else (prefix, suffix + padding)
 
-    def spell(self, ids: Iterable[int]) -> list[str]:
-        """The pieces of these ids, without a final end token."""
+    def spell(
+        self, ids: Iterable[int], copied: Sequence[str] = (), keep_end: bool = False
+    ) -> list[str]:
+        """The pieces of these ids, without a final end token. `copied` follow the vocabulary."""
         ids = list(ids)
-        if ids and ids[-1] == self._end:
+        if ids and ids[-1] == self._end and not keep_end:
             ids.pop()
         tokens = self.tokens
+        if copied:
+            return [tokens[t] if t < len(tokens) else copied[t - len(tokens)] for t in ids]
         return [tokens[token] for token in ids]
 
     def join(self, pieces: list[str]) -> str:

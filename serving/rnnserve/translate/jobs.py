@@ -69,6 +69,8 @@ class StreamJob(Job[Translation]):
         return ""  # a later piece made the tokenizer hold back more than before
 
     def _certain_text(self) -> str:
+        if not self._passage.streams:
+            return ""
         while self._news:
             progress = self._news.popleft()
             self._heard[progress.sentence].append(progress)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,42 +14,33 @@ from rnnserve.api.results import Alignment, AttentionMap, FinishReason, Hypothes
 from rnnserve.backends.contract import Floats
 from rnnserve.engine.search import Decoded, DecodedHypothesis, Sentence
 from rnnserve.tokenizers.codec import Codec
+from rnnserve.translate.sources import Reader, Source
 from rnnserve.translate.spans import Span, group_words, piece_spans, source_spans
-
-# No real token averages more characters, so a longer sentence is refused without tokenising it.
-_CHARACTERS_PER_TOKEN = 64
-
-
-class Codecs(NamedTuple):
-    source: Codec
-    target: Codec
 
 
 class Segment:
     def __init__(
         self,
-        codecs: Codecs,
-        text: str,
+        reader: Reader,
+        source: Source,
         start: int,
-        pieces: list[str],
         prefix: list[str],
         sentence: Sentence,
         tag: str = "",
         unprinted: Sequence[str] = (),
     ) -> None:
-        """`pieces` are those of `tag + text`. The output is shown without a leading `unprinted`."""
+        """The source starts with `tag`. The output is shown without a leading `unprinted`."""
         self.sentence = sentence
-        self.start = start  # where `text` stands in the caller's
-        self.end = start + len(text)
-        self._source, self._target = codecs
-        self._text = text
-        self._pieces = pieces
+        self.start = start  # where the text after the tag stands in the caller's
+        self._source, self._target = reader.source, reader.target
+        self._text = source.text[len(tag) :]
+        self._read = source
         self._prefix = prefix
         self._tag = tag
         self._unprinted = list(unprinted)
 
     def output_pieces(self, tokens: Sequence[int], attention: Floats | None) -> list[str]:
-        pieces = self._target.spell(tokens)
+        pieces = self._target.spell(tokens, self._read.copied)
         # The caller's own spelling of the prefix, so that its unknown words are kept.
         forced = min(len(self._prefix), len(pieces))
         pieces[:forced] = self._prefix[:forced]
@@ -67,12 +58,10 @@ class Segment:
         self, decoded: DecodedHypothesis, pieces: list[str], is_lean: bool
     ) -> AttentionMap:
         assert decoded.attention is not None
-        before, after = map(self._source.spell, self._frame)
-        source = (*before, *self._pieces, *after)
-        spelled, skipped = (
-            [self._target.tokens[t] for t in decoded.tokens],
-            _skipped(decoded, pieces),
-        )
+        _, own, ids, first, _, copied = self._read
+        spell, skipped = self._source.spell, _skipped(decoded, pieces)
+        source = (*spell(ids[:first]), *own, *spell(ids[first + len(own) :]))
+        spelled = self._target.spell(decoded.tokens, copied, keep_end=True)
         target = (*spelled[:skipped], *pieces, *spelled[skipped + len(pieces) :])
         rows: Any = (row.data if is_lean else tuple(row.tolist()) for row in decoded.attention)
         return AttentionMap(source, target, tuple(rows))
@@ -85,7 +74,7 @@ class Segment:
         sources = self._words
         if not sources:
             return []
-        weights = decoded.attention[_skipped(decoded, pieces) :, len(self._frame[0]) :]
+        weights = decoded.attention[_skipped(decoded, pieces) :, self._read.first :]
         columns = np.array([column for _, word in sources for column in word])
         starts = np.cumsum([0, *(len(word) for _, word in sources[:-1])])
         found = []
@@ -99,10 +88,6 @@ class Segment:
             )
         return found
 
-    @property
-    def _frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return self._source.frame(len(self._pieces))
-
     @cached_property
     def _words(self) -> list[tuple[Span, list[int]]]:
         return group_words(self._spans, self._text)
@@ -112,11 +97,11 @@ class Segment:
         shift = len(self._tag)
         return [
             (span[0] - shift, span[1] - shift) if span and span[0] >= shift else None
-            for span in source_spans(self._source, self._pieces, self._tag + self._text)
+            for span in source_spans(self._source, self._read.pieces, self._read.text)
         ]
 
     def _copy_from_source(self, pieces: list[str], index: int, row: Floats) -> None:
-        weights = row[len(self._frame[0]) :].tolist()
+        weights = row[self._read.first :].tolist()
         choices = [
             (weight, span) for weight, span in zip(weights, self._spans, strict=False) if span
         ]
@@ -137,9 +122,11 @@ def _skipped(decoded: DecodedHypothesis, pieces: list[str]) -> int:
 class Passage:
     """It has no segments if there is nothing to translate, and several only as a document."""
 
+    streams = True  # whether the start of its output is the start of its translation
+
     def __init__(
         self,
-        codecs: Codecs,
+        reader: Reader,
         text: str,
         options: Options,
         prefix: list[str],
@@ -149,8 +136,8 @@ class Passage:
         """A lean one gives attention as views, for a server to copy into its reply."""
         self._is_lean = is_lean
         self._options = options
-        self._codecs = codecs
-        self._target = codecs.target
+        self._reader = reader
+        self._target = reader.target
         self._limits = limits
         self.segments: list[Segment] = []
         self._gaps = [""]  # before each segment, and after the last
@@ -171,7 +158,11 @@ class Passage:
         """A language tag, in the text or in the prefix, holds until there is another."""
         from rnnserve.translate.documents import sentence_spans
 
-        source, target = self._codecs
+        if not self._reader.takes_documents:
+            raise InputError(
+                "this model's input is not running text. Leave out the document option."
+            )
+        source, target = self._reader.source, self._target
         target_tag = target.split(target.leading_tag(self._options.prefix))
         tag, at = "", 0
         for count, (start, end) in enumerate(sentence_spans(text, source.language)):
@@ -193,27 +184,25 @@ class Passage:
     def _add(
         self, text: str, start: int, prefix: list[str], tag: str = "", is_printed: bool = True
     ) -> None:
-        source, target = self._codecs
-        if not (pieces := source_pieces(source, tag + text, self._limits)):
+        source = self._reader.read(tag + text, self._limits)
+        if not source.pieces:
             return
-        options = self._options
+        options, target = self._options, self._target
         built_in = built_in_prefix(target, options.prefix)
         unprinted = (built_in + prefix) if not is_printed else built_in
         if unprinted:
             options = _lengthened(options, len(unprinted), self._limits)
         prefix = built_in + prefix
-        ids = source.enclose(source.look_up(pieces))
-        sentence = Sentence(ids, options, target.look_up(prefix) if prefix else ())
+        forced = self._reader.target_ids(prefix, source) if prefix else ()
+        sentence = Sentence(source.ids, options, forced, source.inputs)
         unprinted = unprinted or list(target.splitter.settings.unprinted)
-        self.segments.append(
-            Segment(self._codecs, text, start, pieces, prefix, sentence, tag, unprinted)
-        )
+        self.segments.append(Segment(self._reader, source, start, prefix, sentence, tag, unprinted))
         self._gaps.append("")
 
     def translation(self, decoded: Sequence[Decoded]) -> Translation:
         """A document's k-th hypothesis joins the k-th of each sentence, or its last."""
         if len(decoded) == 1:  # the usual case, kept short
-            found, queue_seconds, compute_seconds = decoded[0]
+            found, queue_seconds, compute_seconds, _ = decoded[0]
             hypotheses = tuple([self._hypothesis((each,)) for each in found])
             source_tokens = len(self.segments[0].sentence.source)
             return Translation(hypotheses, source_tokens, queue_seconds, compute_seconds)
@@ -268,35 +257,3 @@ def _lengthened(options: Options, count: int, limits: Limits) -> Options:
         if (length := getattr(options, name)) and length <= most
     }
     return dataclasses.replace(options, **lengths)
-
-
-def source_pieces(codec: Codec, text: str, limits: Limits) -> list[str]:
-    added = len(codec.tokenizer.prefix) + len(codec.tokenizer.suffix)
-    pieces = _split_within(codec, text, limits.max_source_tokens - added)
-    if pieces is None:
-        raise InputError(
-            f"a sentence is longer than the limit of {limits.max_source_tokens:,} tokens "
-            "(max_source_tokens). Split it; the document option does so at full stops."
-        )
-    return pieces
-
-
-def target_pieces(codec: Codec, text: str, limits: Limits, what: str) -> list[str]:
-    """Leaves room for the end token."""
-    room = limits.max_output_tokens - 1 - len(codec.tokenizer.prefix)
-    pieces = _split_within(codec, text, room)
-    if pieces is None:
-        raise InputError(
-            f"{what} is longer than the limit of {room:,} tokens, which is what "
-            "max_output_tokens leaves for it. Shorten it."
-        )
-    return pieces
-
-
-def _split_within(codec: Codec, text: str, limit: int) -> list[str] | None:
-    if len(text) > limit:
-        text = text.strip()
-        if len(text) > (limit + 1) * _CHARACTERS_PER_TOKEN or len(text.split()) > 2 * limit:
-            return None
-    pieces = codec.split(text)
-    return pieces if len(pieces) <= max(limit, 0) else None

@@ -18,15 +18,10 @@ from rnnserve.bundle.reader import open_bundle
 from rnnserve.engine.engine import Engine
 from rnnserve.engine.request import Allowance
 from rnnserve.engine.search import Decoded, Progress, Sentence, search_settings
-from rnnserve.tokenizers.codec import load_codec
 from rnnserve.translate.jobs import Job, StreamJob
-from rnnserve.translate.passage import (
-    Codecs,
-    Passage,
-    built_in_prefix,
-    source_pieces,
-    target_pieces,
-)
+from rnnserve.translate.lemmas import WordPassage, WordReader
+from rnnserve.translate.passage import Passage, built_in_prefix
+from rnnserve.translate.sources import Reader
 
 MAX_ATTENTION_WEIGHTS = 10_000_000
 
@@ -46,7 +41,9 @@ class Translator:
         limits: Limits | None = None,
     ) -> None:
         self.bundle = open_bundle(demo_bundle() if bundle is None else Path(bundle))
-        self._codecs = Codecs(load_codec(self.bundle, "source"), load_codec(self.bundle, "target"))
+        lemmatiser = self.bundle.manifest.lemmatiser
+        self._reader = WordReader(self.bundle, lemmatiser) if lemmatiser else Reader(self.bundle)
+        self._passage = WordPassage if lemmatiser else Passage
         self.engine = Engine(
             self.bundle, backend=backend, threads=threads, limits=limits or Limits()
         )
@@ -149,7 +146,7 @@ class Translator:
             sentences, deadline=deadline, on_progress=on_progress, wait=wait, allowance=allowance
         )
         future.add_done_callback(lambda _: notify())
-        return StreamJob(future, news, passage, self._codecs.target)
+        return StreamJob(future, news, passage, self._reader.target)
 
     def submit_score(
         self,
@@ -188,7 +185,7 @@ class Translator:
     def _prepare(
         self, texts: list[str], options: Options, is_lean: bool
     ) -> tuple[list[Passage], list[Sentence]]:
-        codecs, limits = self._codecs, self.limits
+        reader, limits = self._reader, self.limits
         check_bytes([*texts, options.prefix], limits)
         if self.bundle.manifest.model.score == "none" and (
             options.attention
@@ -201,12 +198,12 @@ class Translator:
             )
         prefix = []
         if options.prefix:
-            prefix = target_pieces(codecs.target, options.prefix, limits, "the prefix")
+            prefix = reader.target_pieces(options.prefix, limits, "the prefix")
         passages: list[Passage] = []
         sentences: list[Sentence] = []
         for text in texts:
             try:
-                passage = Passage(codecs, text, options, prefix, limits, is_lean)
+                passage = self._passage(reader, text, options, prefix, limits, is_lean)
             except InputError as error:
                 raise _placed(error, len(passages), len(texts)) from None
             passages.append(passage)
@@ -222,18 +219,18 @@ class Translator:
         return passages, sentences
 
     def _prepare_pair(self, source: str, target: str) -> tuple[Sentence | None, tuple[str, ...]]:
-        reader, writer = self._codecs
-        given = source_pieces(reader, source, self.limits)
-        wanted = target_pieces(writer, target, self.limits, "the target")
-        if not given:
+        reader, writer = self._reader, self._reader.target
+        given = reader.read(source, self.limits)
+        wanted = reader.target_pieces(target, self.limits, "the target")
+        if not given.pieces:
             if wanted:
                 raise InputError("the source is empty but its target is not. Check the pairing.")
             return None, ()
         wanted = built_in_prefix(writer, target) + wanted
         end = self.bundle.manifest.decoding.end
-        forced = [*writer.look_up(wanted), end]
+        forced = [*reader.target_ids(wanted, given), end]
         options = Options(beam=1, min_length=0, max_length=len(forced))
-        sentence = Sentence(reader.enclose(reader.look_up(given)), options, forced)
+        sentence = Sentence(given.ids, options, forced, given.inputs)
         return sentence, (*wanted, writer.tokens[end])
 
 
@@ -270,7 +267,7 @@ def check_bytes(texts: Iterable[str], limits: Limits) -> None:
 def check_attention_size(sentences: list[Sentence], decoding: Decoding, limits: Limits) -> None:
     """A reply's attention grows with the square of the lengths, so the other limits miss it."""
     weights = 0.0
-    for source, options, forced in sentences:
+    for source, options, forced, _ in sentences:
         tied = decoding.length_ratio * len(source) + decoding.length_extra
         longest = options.max_length or tied + len(forced) + (options.min_length or 0)
         weights += len(source) * min(longest, limits.max_output_tokens) * options.n_best

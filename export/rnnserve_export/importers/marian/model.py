@@ -1,9 +1,11 @@
 """Marian's recurrent encoder and conditional decoder as a `ModelSpec`."""
 
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
+from rnnserve_export.importers.base import unreadable
 from rnnserve_export.importers.marian.options import Options
 from rnnserve_export.importers.marian.parameters import Parameters
 from rnnserve_export.readers.checkpoint import CheckpointFile
@@ -11,7 +13,6 @@ from rnnserve_models.spec import (
     Array,
     Attention,
     Bridge,
-    Cell,
     DecoderLayer,
     EncoderLayer,
     Linear,
@@ -35,8 +36,8 @@ def read_spec(checkpoint: CheckpointFile, options: Options) -> ModelSpec:
     mean = (Summary("mean", len(encoder) - 1),)
     first = Bridge(mean, of_values(parameters.dense("decoder_ff_state")), "tanh")
     prefixes = ["decoder", *(f"decoder_l{level}" for level in range(2, options.dec_depth + 1))]
-    cells = [parameters.cell(options.dec_cell, f"{prefix}_cell1") for prefix in prefixes]
-    context_cell = parameters.cell(options.dec_cell, "decoder_cell2", final=True)
+    cells = [parameters.cell(f"{prefix}_cell1") for prefix in prefixes]
+    context_cell = parameters.cell("decoder_cell2", final=True)
     query, key = parameters.matrix("decoder_W_comb_att"), parameters.matrix("decoder_Wc_att")
     key_bias = parameters.vector("decoder_b_att")
     terms = [parameters.dense("decoder_ff_logit_l1", index) for index in range(3)]
@@ -47,11 +48,19 @@ def read_spec(checkpoint: CheckpointFile, options: Options) -> ModelSpec:
         encoder=encoder,
         target_embedding=np.concatenate([target_embedding, start]),
         decoder=tuple(
-            DecoderLayer(cell, first, first if cell.kind == "lstm" else Bridge()) for cell in cells
+            DecoderLayer(
+                cell,
+                first,
+                first if cell.kind == "lstm" else Bridge(),
+                residual=options.skip and index > 0,
+            )
+            for index, cell in enumerate(cells)
         ),
         attention=Attention(
-            parameters.linear(query, None, "decoder_att_gamma2"),
-            of_values(parameters.linear(key, key_bias, "decoder_att_gamma1")),
+            parameters.linear(query, None, "decoder_att_gamma2", "decoder_W_comb_att_ln{}"),
+            of_values(
+                parameters.linear(key, key_bias, "decoder_att_gamma1", "decoder_Wc_att_ln{}")
+            ),
             parameters.vector("decoder_U_att"),
         ),
         wiring="conditional",
@@ -65,36 +74,37 @@ def read_spec(checkpoint: CheckpointFile, options: Options) -> ModelSpec:
         ),
         output=_output(parameters, options, target_embedding),
     )
+    depths = {
+        "enc-cell-depth": (options.enc_cell_depth, 1, encoder[0].forward),
+        "dec-cell-base-depth": (options.dec_cell_base_depth, 2, context_cell),
+        "dec-cell-high-depth": (options.dec_cell_high_depth, 1, cells[-1] if cells[1:] else None),
+    }
+    for name, (stated, least, cell) in depths.items():
+        if cell and stated > least + len(cell.transitions):
+            raise unreadable(checkpoint.path, f"the cells of --{name} {stated}", "fewer")
     parameters.finish()
     return spec
 
 
 def _encoder(parameters: Parameters, options: Options) -> tuple[EncoderLayer, ...]:
     """Marian's two stacks meet only at the top, so above the first layer each reads one half."""
-    stacks, kind = ("encoder_bi", "encoder_bi_r"), options.enc_cell
-    layers = [EncoderLayer(*(parameters.cell(kind, stack) for stack in stacks))]
+    stacks = ("encoder_bi", "encoder_bi_r")
+    layers = [EncoderLayer(*map(parameters.cell, stacks))]
     for level in range(2, options.enc_depth + 1):
-        if options.enc_type == "bi-unidirectional":
-            layers.append(EncoderLayer(parameters.cell(kind, f"encoder_l{level}_cell1")))
+        if options.enc_type == "bi-unidirectional":  # a new stack, whose first layer has no skip
+            cell = parameters.cell(f"encoder_l{level}_cell1")
+            layers.append(EncoderLayer(cell, residual=options.skip and level > 2))
             continue
-        below = _is_crossed(options, level - 1)
-        cells = [
-            _reading_half(parameters.cell(kind, f"{stack}_l{level}_cell1"), index ^ below)
-            for index, stack in enumerate(stacks)
-        ]
-        layers.append(EncoderLayer(*(cells[::-1] if _is_crossed(options, level) else cells)))
+        cells = [parameters.cell(f"{stack}_l{level}_cell1") for stack in stacks]
+        forward, backward = cells[::-1] if _is_crossed(options, level) else cells
+        halves: Literal["own", "other"] = "other" if options.enc_type == "alternating" else "own"
+        layers.append(EncoderLayer(forward, backward, residual=options.skip, halves=halves))
     return tuple(layers)
 
 
 def _is_crossed(options: Options, level: int) -> bool:
     """Whether at this level, from 1, the second stack is the one that runs forward."""
     return options.enc_type == "alternating" and level % 2 == 0
-
-
-def _reading_half(cell: Cell, half: int) -> Cell:
-    blocks = [np.zeros_like(cell.input.weight)] * 2
-    blocks[half] = cell.input.weight
-    return replace(cell, input=replace(cell.input, weight=np.concatenate(blocks, 1)))
 
 
 def _embeddings(parameters: Parameters, options: Options) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """Marian's options: the model's own from inside the `.npz`, the search's from a config file."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -7,7 +8,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct, field
 
-from rnnserve.api.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError, InputError
 from rnnserve_export.importers.base import unreadable, unsupported
 from rnnserve_export.importers.config_keys import account_for_keys
 from rnnserve_export.readers.checkpoint import CheckpointFile
@@ -96,11 +97,16 @@ class Options(Struct, rename="kebab"):
     allow_special: bool = False
 
 
+def model_options(checkpoint: CheckpointFile) -> Options:
+    options = _convert(_embedded(checkpoint), checkpoint.path)
+    _check_model(options, checkpoint)
+    return options
+
+
 def read_options(checkpoint: CheckpointFile, config: Path | None) -> Options:
-    embedded = _embedded(checkpoint)
-    _check_model(_convert(embedded, checkpoint.path), checkpoint)
+    embedded, own = _embedded(checkpoint), model_options(checkpoint)
     if (path := config or _find_config(checkpoint)) is None:
-        return _convert(embedded, checkpoint.path)
+        return own
     stated = read_config(path)
     if "source-vocab" in stated:  # a config for the Amun decoder
         stated["vocabs"] = [stated["source-vocab"], stated.get("target-vocab")]
@@ -109,8 +115,7 @@ def read_options(checkpoint: CheckpointFile, config: Path | None) -> Options:
     # A decoder reads few of a training config's keys, and takes the network's from the model.
     settled = [*_NO_EFFECT, *Options.__struct_encode_fields__, *map(str, embedded)]
     settled += ["*"] if "train-sets" in stated else []
-    not_kept = _NOT_KEPT | ({"models": ()} if len(options.models) > 1 else {})
-    account_for_keys(path, stated, "Marian", settled=settled, not_kept=not_kept)
+    account_for_keys(path, stated, "Marian", settled=settled, not_kept=_NOT_KEPT)
     if options.word_penalty:
         raise CheckpointError(
             f"{path} sets word-penalty, which rnnserve does not support. "
@@ -131,7 +136,21 @@ def _embedded(checkpoint: CheckpointFile) -> dict[Any, Any]:
     return content
 
 
+def ensemble_configs(folder: Path) -> dict[Path, list[str]]:
+    """Each config there that lists several models, with their names."""
+    found = {}
+    for path in sorted(folder.glob("[!.]*.y*ml")):
+        with suppress(InputError, CheckpointError, OSError):
+            if path.stat().st_size < 1 << 16:  # a larger one is a vocabulary
+                models = read_config(path).get("models")
+                if isinstance(models, list) and len(models) > 1:
+                    found[path] = list(map(str, models))
+    return found
+
+
 def _find_config(checkpoint: CheckpointFile) -> Path | None:
+    if checkpoint.root and len(ensembles := ensemble_configs(checkpoint.root)) == 1:
+        return next(iter(ensembles))
     own = checkpoint.folder / f"{checkpoint.path.name}.decoder.yml"
     if own.is_file():
         return own
@@ -160,27 +179,14 @@ def _check_model(options: Options, checkpoint: CheckpointFile) -> None:
     if "transformer" in options.type:
         raise unsupported(checkpoint, f"a Transformer (--type {options.type:.40})")
     cells = ("gru", "gru-nematus", "lstm")
-    nematus = options.type == "nematus" or "gru-nematus" in (options.enc_cell, options.dec_cell)
     supported = {
         f"--type {options.type:.40}": options.type in ("amun", "s2s", "nematus"),
         f"--enc-cell {options.enc_cell:.40}": options.enc_cell in cells,
         f"--dec-cell {options.dec_cell:.40}": options.dec_cell in cells,
-        f"--enc-cell-depth {options.enc_cell_depth}": options.enc_cell_depth == 1,
-        f"--dec-cell-base-depth {options.dec_cell_base_depth}": options.dec_cell_base_depth == 2,
-        f"--dec-cell-high-depth {options.dec_cell_high_depth}": (
-            options.dec_cell_high_depth == 1 or options.dec_depth == 1
-        ),
-        "--skip": not (options.skip and _has_skips(options)),
-        "--layer-normalization in gru-nematus cells": not (nematus and options.layer_normalization),
+        f"--dec-cell-base-depth {options.dec_cell_base_depth}": options.dec_cell_base_depth > 1,
         "--right-left": not options.right_left,
         "--ulr": not options.ulr,
         "a factored vocabulary (.fsv)": not any(name.endswith(".fsv") for name in options.vocabs),
     }
     if refused := [option for option, holds in supported.items() if not holds]:
         raise unsupported(checkpoint, " and ".join(refused))
-
-
-def _has_skips(options: Options) -> bool:
-    """The first layer of a stack has no skip connection."""
-    stacked = options.enc_depth - (options.enc_type == "bi-unidirectional")
-    return stacked > 1 or options.dec_depth > 1

@@ -1,48 +1,50 @@
 """Marian's weights as layers and cells. Its matrices are [inputs, outputs]."""
 
+import itertools
+import re
+from collections.abc import Callable
+
 import numpy as np
 
 from rnnserve.api.errors import CheckpointError
 from rnnserve_export.importers.marian.options import EMBEDDED, Options
 from rnnserve_export.importers.weights import Weights
 from rnnserve_export.readers.checkpoint import CheckpointFile
-from rnnserve_models.spec import Array, Cell, Linear, Norm
+from rnnserve_models.spec import Array, Cell, CellKind, Linear, Norm, Transition
 
-_EPSILON = 1e-9
-_GRU_PARTS = ("W", "Wx", "U", "Ux", "b", "bx")
-_ENCODER_PARTS = (*_GRU_PARTS, "gamma1", "gamma2")
+_EPSILON, _NEMATUS_EPSILON = 1e-9, 1e-5
 _READOUT_INPUTS = ("prev", "lstm", "ctx")
 
-# An `amun` model is an `s2s` model saved under the names that Nematus uses.
-_AMUN_NAMES = (
-    {"encoder_Wemb": "Wemb", "decoder_Wemb": "Wemb_dec"}
-    | {f"encoder_bi_{part}": f"encoder_{part}" for part in _ENCODER_PARTS}
-    | {f"encoder_bi_r_{part}": f"encoder_r_{part}" for part in _ENCODER_PARTS}
-    | {f"decoder_cell1_{part}": f"decoder_{part}" for part in _GRU_PARTS}
-    | {f"decoder_cell2_{part}": f"decoder_{part}_nl" for part in ("U", "Ux", "b", "bx")}
-    | {"decoder_cell2_W": "decoder_Wc", "decoder_cell2_Wx": "decoder_Wcx"}
-    | {f"decoder_ff_state_{part}": f"ff_state_{part}" for part in ("W", "b", "gamma")}
-    | {f"decoder_ff_logit_l2_{part}": f"ff_logit_{part}" for part in "Wb"}
-    | {f"decoder_ff_logit_l1_gamma{index}": f"ff_logit_l1_gamma{index}" for index in range(3)}
-    | {
-        f"decoder_ff_logit_l1_{part}{index}": f"ff_logit_{feature}_{part}"
-        for index, feature in enumerate(_READOUT_INPUTS)
-        for part in "Wb"
-    }
-)
+# `amun` and `nematus` models are `s2s` models saved under the names that Nematus uses.
+_GRU, _NORM = "(?P<part>[WUb]x?)", "(?P<norm>_ln[sb])?"
+_NEMATUS_NAMES: dict[str, Callable[[re.Match[str]], str]] = {
+    "encoder_Wemb": lambda _: "Wemb",
+    "decoder_Wemb": lambda _: "Wemb_dec",
+    rf"encoder_bi(_r)?_({_GRU}{_NORM}|gamma\d)": lambda m: m[0].replace("_bi", ""),
+    rf"encoder_bi(_r)?_cell(?P<n>\d+)_{_GRU}{_NORM}": (
+        lambda m: f"encoder{m[1] or ''}_{m['part']}_drt_{int(m['n']) - 1}{m['norm'] or ''}"
+    ),
+    f"decoder_cell1_{_GRU}{_NORM}": lambda m: m[0].replace("_cell1", ""),
+    f"decoder_cell2_W(x?){_NORM}": lambda m: f"decoder_Wc{m[1]}{m['norm'] or ''}",
+    f"decoder_cell2_{_GRU}{_NORM}": lambda m: f"decoder_{m['part']}_nl{m['norm'] or ''}",
+    rf"decoder_cell(?P<n>\d+)_{_GRU}{_NORM}": (
+        lambda m: f"decoder_{m['part']}_nl_drt_{int(m['n']) - 2}{m['norm'] or ''}"
+    ),
+    r"decoder_(ff_state_\w+|ff_logit_l1_gamma\d)": lambda m: m[1],
+    "decoder_ff_logit_l2_([Wb])": lambda m: f"ff_logit_{m[1]}",
+    r"decoder_ff_logit_l1_(\D+)(\d)": lambda m: f"ff_logit_{_READOUT_INPUTS[int(m[2])]}_{m[1]}",
+}
 
 
 class Parameters:
-    """Asked for by their `s2s` names."""
+    """Asked for by their `s2s` names. Which weights there are tells how each layer is built."""
 
     def __init__(self, checkpoint: CheckpointFile, options: Options) -> None:
         self._weights = Weights(checkpoint.content, checkpoint.path)
         # The attention score's bias cancels in the softmax. The others are Nematus's counters.
         self._weights.discard(EMBEDDED, "decoder_c_tt", "uidx", "history_errs")
-        self._names = _AMUN_NAMES if "decoder_U_nl" in self._weights else {}
-        self._normalised = options.layer_normalization
-        if self._normalised is None:
-            self._normalised = "decoder_att_gamma1" in self._weights
+        gains = (re.search("gamma|_ln_?s", name) for name in self._weights)
+        self._normalised = options.layer_normalization or any(gains)
 
     def __contains__(self, name: str) -> bool:
         return self._saved(name) in self._weights
@@ -56,8 +58,14 @@ class Parameters:
     def matrix(self, name: str) -> Array:
         return np.ascontiguousarray(self.table(name).T)
 
-    def linear(self, weight: Array, bias: Array | None, gain: str) -> Linear:
-        """Marian adds a bias after it normalises."""
+    def linear(self, weight: Array, bias: Array | None, gain: str, nematus: str = "") -> Linear:
+        """Marian adds a bias after it normalises, and Nematus before, with one more after.
+
+        `nematus` is the name of that toolkit's gain, with {} for the `s` in it.
+        """
+        if nematus.format("s") in self:
+            gains, shift = (self.vector(nematus.format(kind)) for kind in "sb")
+            return Linear(weight, bias, Norm(gains, shift, _NEMATUS_EPSILON))
         if not self._normalised:
             return Linear(weight, bias)
         gains = self.vector(gain)
@@ -66,21 +74,26 @@ class Parameters:
 
     def dense(self, prefix: str, index: int | str = "") -> Linear:
         weight, bias = self.matrix(f"{prefix}_W{index}"), self.vector(f"{prefix}_b{index}")
-        return self.linear(weight, bias, f"{prefix}_gamma{index}")
+        return self.linear(weight, bias, f"{prefix}_gamma{index}", f"{prefix}_ln_{{}}{index}")
 
-    def cell(self, kind: str, prefix: str, *, final: bool = False) -> Cell:
-        """The reset gate of a `final` GRU, the one after the attention, also scales its bias."""
-        gains = f"{prefix}_gamma1", f"{prefix}_gamma2"
-        if kind == "lstm":
-            inputs = self.linear(self.matrix(f"{prefix}_W"), self.vector(f"{prefix}_b"), gains[0])
-            recurrent = self.linear(self.matrix(f"{prefix}_U"), None, gains[1])
-            return Cell("lstm", _input_gate_first(inputs), _input_gate_first(recurrent))
-        bias = np.concatenate([self.vector(f"{prefix}_b"), self.vector(f"{prefix}_bx")])
-        return Cell(
-            "gru",
-            self.linear(self._gates(f"{prefix}_W"), None if final else bias, gains[0]),
-            self.linear(self._gates(f"{prefix}_U"), bias if final else None, gains[1]),
-        )
+    def cell(self, prefix: str, *, final: bool = False) -> Cell:
+        """With the transitions that follow it. A `final` one stands after the attention."""
+        kind: CellKind = "gru" if f"{prefix}_Ux" in self else "lstm"
+        bias = self._bias(prefix, kind)
+        # A final GRU's reset gate scales its bias too, so the bias goes with the state.
+        on_state = final and kind == "gru"
+        inputs = self._gates(prefix, "W", kind, None if on_state else bias)
+        recurrent = self._gates(prefix, "U", kind, bias if on_state else None)
+        stem, _, number = prefix.partition("_cell")
+        transitions = []
+        for depth in itertools.count(int(number or 1) + 1):
+            if f"{stem}_cell{depth}_U" not in self or f"{stem}_cell{depth}_W" in self:
+                break
+            bias = self._bias(f"{stem}_cell{depth}", kind)
+            layer = self._gates(f"{stem}_cell{depth}", "U", kind, bias if on_state else None)
+            ordered = _input_gate_first(bias) if kind == "lstm" else bias
+            transitions.append(Transition(layer, 0 * bias if on_state else ordered))
+        return Cell(kind, inputs, recurrent, tuple(transitions))
 
     def misfit(self, name: str) -> CheckpointError:
         return CheckpointError(
@@ -92,25 +105,40 @@ class Parameters:
         self._weights.finish()
 
     def _saved(self, name: str) -> str:
-        return self._names.get(name, name)
+        if "decoder_U_nl" in self._weights and name not in self._weights:
+            for pattern, rename in _NEMATUS_NAMES.items():
+                if found := re.fullmatch(pattern, name):
+                    return rename(found)
+        return name
 
-    def _gates(self, name: str) -> Array:
-        gates, candidate = self.matrix(name), self.matrix(f"{name}x")
-        if gates.shape[1] != candidate.shape[1]:
-            raise self.misfit(name)
-        return np.concatenate([gates, candidate])
+    def _bias(self, prefix: str, kind: CellKind) -> Array:
+        parts = ("b", "bx") if kind == "gru" else ("b",)
+        return np.concatenate([self.vector(f"{prefix}_{part}") for part in parts])
+
+    def _gates(self, prefix: str, part: str, kind: CellKind, bias: Array | None) -> Linear:
+        """The layer that reads the input, `W`, or the state, `U`."""
+        names = [f"{prefix}_{part}", *[f"{prefix}_{part}x"] * (kind == "gru")]
+        blocks = [self.matrix(name) for name in names]
+        if blocks[0].shape[1] != blocks[-1].shape[1]:
+            raise self.misfit(names[0])
+        weight = np.concatenate(blocks)
+        if f"{names[0]}_lns" in self:  # Nematus normalises the gates and the candidate apart
+            gain, shift = (np.concatenate([self.vector(f"{n}_ln{k}") for n in names]) for k in "sb")
+            return Linear(
+                weight, bias, Norm(gain, shift, _NEMATUS_EPSILON, tuple(map(len, blocks)))
+            )
+        linear = self.linear(weight, bias, f"{prefix}_gamma{1 + (part == 'U')}")
+        if kind == "gru":
+            return linear
+        bias, norm = linear.bias, linear.norm
+        return Linear(
+            _input_gate_first(weight),
+            None if bias is None else _input_gate_first(bias),
+            norm and Norm(_input_gate_first(norm.gain), _input_gate_first(norm.bias), norm.epsilon),
+        )
 
 
-def _input_gate_first(linear: Linear) -> Linear:
+def _input_gate_first(array: Array) -> Array:
     """Marian orders an LSTM's gates forget, input, cell, output."""
-
-    def reorder(array: Array) -> Array:
-        forget, inputs, cell, output = np.array_split(array, 4)
-        return np.concatenate([inputs, forget, cell, output])
-
-    bias, norm = linear.bias, linear.norm
-    return Linear(
-        reorder(linear.weight),
-        None if bias is None else reorder(bias),
-        None if norm is None else Norm(reorder(norm.gain), reorder(norm.bias), norm.epsilon),
-    )
+    forget, inputs, cell, output = np.array_split(array, 4)
+    return np.concatenate([inputs, forget, cell, output])

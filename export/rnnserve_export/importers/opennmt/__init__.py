@@ -1,18 +1,24 @@
 """OpenNMT-py's recurrent models, from the 0.x formats to 3.5."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rnnserve.api.errors import CheckpointError
 from rnnserve.bundle.manifest import SearchRule
 from rnnserve_export.imported import Imported
 from rnnserve_export.importers.base import Overrides, find_beside, unreadable, unsupported
-from rnnserve_export.importers.opennmt.network import read_network, read_shards, shard_stem, tied
+from rnnserve_export.importers.opennmt.model import SOURCE_EMBEDDING, read_spec
+from rnnserve_export.importers.opennmt.network import read_shards, shard_stem
 from rnnserve_export.importers.opennmt.options import check_supported
-from rnnserve_export.importers.opennmt.search import account_for_options, read_decoding
+from rnnserve_export.importers.opennmt.search import (
+    account_for_options,
+    read_averaging,
+    read_decoding,
+)
 from rnnserve_export.importers.opennmt.transforms import Split, Transforms
 from rnnserve_export.importers.opennmt.vocabularies import (
     Specials,
-    has_features,
+    feature_vocabularies,
     read_vocabulary,
     saved_fields,
 )
@@ -20,7 +26,6 @@ from rnnserve_export.importers.weights import Weights, unwrapped
 from rnnserve_export.readers.checkpoint import CheckpointFile, read_checkpoint_file
 from rnnserve_export.readers.configs import read_config
 from rnnserve_export.readers.placeholder import Placeholder
-from rnnserve_models.spec import Linear, ModelSpec
 
 
 class _Release(NamedTuple):
@@ -42,13 +47,12 @@ _RELEASES = (
     _Release("0.x to 1.2", "", "opennmt-1", "whitespace", _NO_PENALTY),
 )
 _AFFIX_OPTIONS = ("src_prefix", "tgt_prefix", "src_suffix", "tgt_suffix", "tgt_file_prefix")
-_EMBEDDING = ("{}.embeddings.make_embedding.emb_luts.0.weight", "{}.embeddings.emb_luts.0.weight")
 
 
 def recognise(checkpoint: CheckpointFile) -> bool:
     content = checkpoint.content
     if checkpoint.format == "safetensors":
-        return _EMBEDDING[0].format("encoder") in unwrapped(content)
+        return SOURCE_EMBEDDING in unwrapped(content)
     return (
         isinstance(content, dict) and "opt" in content and bool({"vocab", "dicts"} & set(content))
     )
@@ -67,8 +71,9 @@ def load(checkpoint: CheckpointFile, overrides: Overrides) -> Imported:
         raise unreadable(path, "the options", content["opt"])
     check_supported(checkpoint, options, "-")
     fields = saved_fields(content["vocab"], path)
-    if has_features(fields):
-        raise unsupported(checkpoint, "source features (-n_src_feats, -src_feats or word￨feature)")
+    features = feature_vocabularies(fields, path)
+    if len(features) > 10:  # from there on, old releases sort them out of order
+        raise unsupported(checkpoint, "more than ten source features")
 
     source = read_vocabulary(fields["src"], "source", path)
     target = read_vocabulary(fields["tgt"], "target", path)
@@ -86,13 +91,23 @@ def load(checkpoint: CheckpointFile, overrides: Overrides) -> Imported:
     search = release.search | config
     if is_old and search.get("length_penalty") == "avg":
         search["alpha"] = 1.0  # it divides by the length, whatever alpha is
-    spec = _spec(checkpoint, options)
+    spec = read_spec(Weights(_tensors(checkpoint), path), options, target.ids.get("<blank>"))
+    if list(map(len, features)) != list(map(len, spec.feature_embeddings)):
+        raise unreadable(path, "a vocabulary for each feature's embedding", features)
     sides = transforms.side("source", source), transforms.side("target", target)
     forced = len(sides[1].tokenizer.prefix)
     decoding = read_decoding(
         search, overrides.config or path, release.rule, target, specials, forced
     )
-    return Imported(f"OpenNMT-py {release.name}", spec, *sides, decoding)
+    return Imported(
+        f"OpenNMT-py {release.name}",
+        spec,
+        replace(sides[0], features=features),
+        sides[1],
+        decoding,
+        averaging="probabilities" if spec.copying else read_averaging(config, is_old),
+        features=transforms.features("n_src_feats" not in options) if features else None,
+    )
 
 
 def _owner(shard: CheckpointFile) -> CheckpointFile:
@@ -116,24 +131,6 @@ def _text_options(options: dict[str, Any], config: dict[str, Any]) -> dict[str, 
         merged["data"] = None
     merged["own_transforms"] = "transforms" in config and "data" not in config
     return merged
-
-
-def _spec(checkpoint: CheckpointFile, options: dict[str, Any]) -> ModelSpec:
-    weights = Weights(_tensors(checkpoint), checkpoint.path)
-    embedding = _EMBEDDING[_EMBEDDING[1].format("encoder") in weights]
-    source = weights.take(embedding.format("encoder"), 2)
-    shared, output_tied = (
-        options.get(name) is True for name in ("share_embeddings", "share_decoder_embeddings")
-    )
-    target = tied(weights, embedding.format("decoder"), source, shared)
-    generator = "generator.0" if "generator.0.bias" in weights else "generator"
-    output = Linear(
-        tied(weights, f"{generator}.weight", target, output_tied),
-        weights.take(f"{generator}.bias", 1),
-    )
-    spec = read_network(weights, source, target, output)
-    weights.finish()
-    return spec
 
 
 def _tensors(checkpoint: CheckpointFile) -> dict[str, Any]:

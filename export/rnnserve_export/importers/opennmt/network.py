@@ -16,6 +16,7 @@ from rnnserve_models.spec import (
     Attention,
     Bridge,
     Cell,
+    ContextGate,
     DecoderLayer,
     EncoderLayer,
     Linear,
@@ -25,11 +26,16 @@ from rnnserve_models.spec import (
     Summary,
 )
 
+POSITIONS = 4096  # no sentence is let grow further, by default
 _ENDING = re.compile(r"(\.\d+)?\.safetensors$")
 
 
 def read_network(
-    weights: Weights, source_embedding: Array, target_embedding: Array, output: Linear
+    weights: Weights,
+    source_embedding: Array,
+    target_embedding: Array,
+    output: Linear,
+    gate_kind: Any,
 ) -> ModelSpec:
     encoder = weights.layers("encoder.rnn")
     fed = _input_feeding_cells(weights)
@@ -40,7 +46,14 @@ def read_network(
         if cell.kind == "lstm":
             layer = replace(layer, first_c=_first_state(weights, encoder, index, "c"))
         decoder.append(layer)
-    attention = _attention(weights)
+    attention = read_attention(weights, "decoder.attn")
+    # No release's decoder passes its coverage to the attention. It only enters the training loss.
+    weights.discard("decoder.attn.linear_cover.*")
+    gate = None
+    if gate_kind is not None:
+        parts = ("gate", "source_proj", "target_proj")
+        layers = (weights.linear(f"decoder.context_gate.context_gate.{part}") for part in parts)
+        gate = ContextGate(gate_kind, *layers)
     readout = Projection(("context", "state"), weights.linear("decoder.attn.linear_out"))
     return ModelSpec(
         source_embedding=source_embedding,
@@ -52,6 +65,7 @@ def read_network(
         readout=Readout((readout,), "none" if attention.score == "additive" else "tanh"),
         output=output,
         input_feeding=bool(fed),
+        context_gate=gate,
     )
 
 
@@ -70,14 +84,14 @@ def _input_feeding_cells(weights: Weights) -> list[Cell]:
     return cells
 
 
-def _attention(weights: Weights) -> Attention:
-    if "decoder.attn.v.weight" in weights:
+def read_attention(weights: Weights, prefix: str) -> Attention:
+    if f"{prefix}.v.weight" in weights:
         return Attention(
-            query=weights.linear("decoder.attn.linear_query"),
-            key=weights.linear("decoder.attn.linear_context"),
-            v=weights.vector("decoder.attn.v.weight"),
+            query=weights.linear(f"{prefix}.linear_query"),
+            key=weights.linear(f"{prefix}.linear_context"),
+            v=weights.vector(f"{prefix}.v.weight"),
         )
-    if (general := weights.optional("decoder.attn.linear_in.weight", 2)) is None:
+    if (general := weights.optional(f"{prefix}.linear_in.weight", 2)) is None:
         return Attention()
     # (W s) · h is s · (Wᵀ h), which is paid once per sentence and not at every step.
     return Attention(key=Linear(np.ascontiguousarray(general.T)))
@@ -103,6 +117,15 @@ def _first_state(
         Linear(whole[rows].copy(), np.tile(bias, directions)[rows].copy()),
         "relu",
     )
+
+
+def sinusoids(size: int, kind: str) -> Array:
+    """What the toolkits compute where a checkpoint does not hold it."""
+    half, interleaved = size // 2, kind != "SinusoidalConcat"
+    rates = 10000.0 ** -(np.arange(half) / max(1, half if interleaved else half - 1))
+    angles = np.outer(np.arange(POSITIONS), rates)
+    waves = np.stack([np.sin(angles), np.cos(angles)], axis=2 if interleaved else 1)
+    return waves.reshape(POSITIONS, 2 * half).astype(np.float32)
 
 
 def shard_stem(path: Path) -> str:

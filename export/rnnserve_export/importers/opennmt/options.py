@@ -5,7 +5,7 @@ Whatever would compute something else is refused by the toolkit's own name for i
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -28,11 +28,10 @@ _CHOICES = {
     "global_attention": ("dot", "general", "mlp"),
     "global_attention_function": ("softmax",),
     "generator_function": ("softmax",),
+    "context_gate": (None, "source", "target", "both"),
+    "feat_merge": ("concat", "sum", "mlp"),
 }
-_SWITCHES = (
-    *("copy_attn", "coverage_attn", "context_gate", "position_encoding", "add_estimator"),
-    *("lora_layers", "lora_embedding", "quant_layers"),
-)
+_SWITCHES = ("add_estimator", "lora_layers", "lora_embedding", "quant_layers")
 
 
 class Corpus(Struct, kw_only=True):
@@ -53,6 +52,9 @@ class TextOptions(Corpus, kw_only=True):
     share_vocab: bool = False
     gpt2_pretok: bool = False
     mapped_tokens: Any = None
+    src_feats_defaults: str | list[str] | None = None
+    reversible_tokenization: Literal["joiner", "spacer"] = "joiner"
+    prior_tokenization: bool = False
 
     def corpora(self) -> list[Corpus]:
         """Those whose transforms apply to the text that is translated."""

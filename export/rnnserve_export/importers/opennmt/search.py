@@ -10,6 +10,7 @@ from rnnserve.bundle.manifest import Decoding, Length, SearchRule, Size
 from rnnserve_export.importers.config_keys import account_for_keys
 from rnnserve_export.importers.opennmt.options import read_options
 from rnnserve_export.importers.opennmt.vocabularies import Specials, Vocabulary
+from rnnserve_models.spec import Averaging
 
 
 class _Search(Struct, kw_only=True):
@@ -31,7 +32,8 @@ _NO_EFFECT = """
     max_sent_length dynamic_* share_vocab n_sample ignore_when_blocking random_sampling_temp
     temperature coverage_penalty stepwise_penalty transforms tgt_file_prefix src_prefix tgt_prefix
     src_suffix tgt_suffix src_subword_* tgt_subword_* src_vocab* tgt_vocab* src_onmttok_kwargs
-    tgt_onmttok_kwargs src_seq_length tgt_seq_length gpt2_pretok
+    tgt_onmttok_kwargs src_seq_length tgt_seq_length gpt2_pretok avg_raw_probs
+    n_src_feats src_feats src_feats_defaults reversible_tokenization prior_tokenization
 """.split()
 _NOT_KEPT: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["block_ngram_repeat", "beta", "ratio", "max_length_ratio", "int8"], ()),
@@ -53,6 +55,13 @@ def account_for_options(
         not_kept["tgt"] = ()  # a prefix for each line
     settled = {*_NO_EFFECT, *_Search.__struct_fields__, *training}
     account_for_keys(path, config, toolkit, settled=settled, not_kept=not_kept)
+
+
+def read_averaging(options: Mapping[str, Any], is_old: bool) -> Averaging:
+    """An ensemble averages what the generators give: log-probabilities before 3.0, then logits."""
+    if options.get("avg_raw_probs"):
+        return "probabilities" if is_old else "exponentials"
+    return "log_probabilities" if is_old else "logits"
 
 
 def read_decoding(

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from rnnserve.api.errors import CheckpointError
-from rnnserve.bundle.manifest import Tokenizer
+from rnnserve.bundle.manifest import Features, Tokenizer
 from rnnserve.tokenizers.base import NEWLINE
 from rnnserve.tokenizers.codec import Codec
 from rnnserve_export.imported import Side
@@ -97,9 +97,22 @@ class Transforms:
             return built
         return _enclosed(built, affixes) if side == "source" else _led(built, affixes, text)
 
+    def features(self, marks_punctuation: bool) -> Features:
+        """Before 3.1, `inferfeats` gave punctuation a value of its own."""
+        text = read_options(self.options, TextOptions, self.checkpoint.path)
+        defaults = text.src_feats_defaults or []
+        defaults = defaults.split("￨") if isinstance(defaults, str) else defaults
+        if not any("inferfeats" in (corpus.transforms or ()) for corpus in text.corpora()):
+            return Features(defaults=tuple(defaults))
+        return Features(
+            defaults=tuple(defaults),
+            marks=text.reversible_tokenization,
+            punctuation="<null>" if marks_punctuation and not text.prior_tokenization else None,
+        )
+
     def _kind(self, side: SideName, text: TextOptions, names: list[str]) -> TokenizerKind:
         tokenizers = [name for name in names if name in TOKENIZERS]
-        others = [name for name in names if name not in (*TOKENIZERS, *AFFIXES)]
+        others = [name for name in names if name not in (*TOKENIZERS, *AFFIXES, "inferfeats")]
         faults = [f"the transform {name:.50}" for name in others]
         if len(tokenizers) > 1:
             faults.append(f"the transforms {' and '.join(tokenizers)} together")

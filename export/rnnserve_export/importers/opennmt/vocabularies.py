@@ -45,9 +45,14 @@ def saved_fields(vocab: object, path: Path) -> dict[Any, Any]:
     return fields
 
 
-def has_features(fields: dict[Any, Any]) -> bool:
-    named = any(str(name).startswith("src_feat") for name in fields)
-    return named or len(_layers(fields["src"])) > 1
+def feature_vocabularies(fields: dict[Any, Any], path: Path) -> list[list[str]]:
+    """In the order of their embeddings: a list (3.1), a dict (3.0), a field's layers, or fields."""
+    saved = fields.get("src_feats") or _layers(fields["src"])[1:]
+    saved = saved or [field for name, field in fields.items() if str(name).startswith("src_feat_")]
+    if not isinstance(saved, list | dict):
+        raise unreadable(path, "the features' vocabularies", saved)
+    each = saved.values() if isinstance(saved, dict) else saved
+    return [read_vocabulary(field, "feature", path).tokens for field in each]
 
 
 def read_vocabulary(field: object, side: str, path: Path) -> Vocabulary:

@@ -142,6 +142,16 @@ class Output(_Section, frozen=True, kw_only=True):
     linear: LinearName
 
 
+class Copy(_Section, frozen=True, kw_only=True):
+    """A pointer-generator's gate: one layer over all of its inputs, or one for each."""
+
+    gate: LinearName | Annotated[tuple[LinearName, ...], Meta(min_length=1)]
+    input: Annotated[
+        tuple[Literal[Feature, "cell", "hidden", "projection"], ...], Meta(min_length=1)
+    ]
+    probability_of: Literal["generating", "copying"] = "generating"
+
+
 class Search(_Section, frozen=True, kw_only=True):
     beam: Annotated[int, Meta(ge=1, le=256)] = 1
     length_penalty: Literal["average", "wu"] = "average"
@@ -166,6 +176,7 @@ class Map(TextMap, frozen=True, kw_only=True):
     decoder: Decoder
     attention: Attention
     output: Output
+    copy: Copy | None = None
 
 
 AnyMap = TypeVar("AnyMap", bound=TextMap)
@@ -185,7 +196,7 @@ def is_map(path: Path) -> bool:
 
 def listed_files(path: Path | None) -> list[str]:
     """The weight files that a map, whole or partial, picks from a folder."""
-    if path is None or not re.search(r"^files *:", read_text(path), re.MULTILINE):
+    if path is None or not has_section(path, "files"):
         return []
     names = read_config(path).get("files")
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
@@ -193,8 +204,8 @@ def listed_files(path: Path | None) -> list[str]:
     return names
 
 
-def names_graphs(path: Path | None) -> bool:
-    return path is not None and bool(re.search(r"^graphs *:", read_text(path), re.MULTILINE))
+def has_section(path: Path | None, name: str) -> bool:
+    return path is not None and bool(re.search(rf"^{name} *:", read_text(path), re.MULTILINE))
 
 
 def find_map(checkpoint: Path) -> Path | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
@@ -21,10 +21,12 @@ from rnnserve_models.spec import (
     Attention,
     Bridge,
     Cell,
+    Copying,
     DecoderLayer,
     Dense,
     EncoderLayer,
     Feature,
+    GateFeature,
     Linear,
     ModelSpec,
     Norm,
@@ -113,6 +115,7 @@ class _Builder:
             context_cell=self._context_cell(),
             encoder_projection=projection,
             decoder_projection=combining,
+            copying=self._copying(output, first_cell),
         )
 
     def _table(self, key: str, stack: Stack) -> Array:
@@ -340,6 +343,26 @@ class _Builder:
                 raise self._error("attention.gain", "it is one number, for 'normalise: true'.")
             v = v * gain
         return np.asarray(v * plan.scale, np.float32)
+
+    def _copying(self, output: Linear, first_cell: Cell) -> Copying | None:
+        if (plan := self._plan.copy) is None:
+            return None
+        if "hidden" in plan.input and self._plan.output.hidden is None:
+            raise self._error("copy.input", "hidden is the output of output.hidden. Add that key.")
+        if "projection" in plan.input and self._plan.decoder.projection is None:
+            raise self._error("copy.input", "projection is the output of decoder.projection.")
+        self._sizes |= {"cell": self._cells[-1].size, "hidden": output.inputs}
+        self._sizes["projection"] = first_cell.input.inputs
+        names = plan.gate if isinstance(plan.gate, tuple) else (plan.gate,)
+        layers = [self._modules.linear("copy.gate", name) for name in names]
+        if any(layer.outputs != 1 for layer in layers):
+            raise self._error("copy.gate", "a gate's layer gives one number.")
+        sign = np.float32(-1 if plan.probability_of == "generating" else 1)
+        bias = sum((each.bias for each in layers if each.bias is not None), np.zeros(1, np.float32))
+        gate = Linear(sign * np.hstack([layer.weight for layer in layers]), sign * bias)
+        renamed: dict[str, GateFeature] = {"hidden": "readout", "projection": "input"}
+        features = tuple(renamed.get(name, cast(GateFeature, name)) for name in plan.input)
+        return Copying(features, self._reading("copy.input", gate, plan.input, plan.input))
 
     def _output(self) -> tuple[Readout | tuple[Feature, ...], Linear]:
         plan = self._plan.output

@@ -7,9 +7,9 @@ from functools import partial
 from rnnserve.api.errors import BundleError, InputError
 from rnnserve.backends.contract import CPU_TOLERANCE, Arrival, Backend, Candidates, Rows
 from rnnserve.backends.native.lowering import Lowering, UnknownOperatorError
-from rnnserve.bundle.manifest import ENCODER, SHORTLIST, STEP, Capacity
+from rnnserve.bundle import graph_names as names
+from rnnserve.bundle.manifest import ENCODER, SHORTLIST, STEP, Capacity, Manifest, signature_of
 from rnnserve.bundle.reader import Bundle
-from rnnserve.bundle.signature import wider_needs
 from rnnserve.bundle.weights import read_graph, read_shortlist, read_tensor
 from rnnserve.compiled import _kernels
 
@@ -19,12 +19,20 @@ _log = logging.getLogger(__name__)
 class CpuBackend:
     name = "cpu"
 
-    def __init__(self, session: _kernels.Session, tolerance: float) -> None:
+    def __init__(self, session: _kernels.Session, manifest: Manifest) -> None:
+        signature = signature_of(manifest)
         self.session = session
-        self.tolerance = tolerance
+        self.tolerance = CPU_TOLERANCE[manifest.precision]
+        self._inputs = [port.name for port in signature.inputs]
+        self._inputs += [names.COPY_TOKENS] * (signature.head == "copy")
 
-    def admit(self, arrivals: Sequence[Arrival]) -> None:
-        self.session.admit([arrival[:3] for arrival in arrivals])
+    def admit(self, arrivals: Sequence[Arrival]) -> list[int]:
+        return self.session.admit(
+            [
+                (slot, source, full, [given[name] for name in self._inputs])
+                for slot, source, full, given in arrivals
+            ]
+        )
 
     def step(self, rows: Rows) -> Candidates:
         return Candidates(*self.session.step(rows))
@@ -51,26 +59,25 @@ def open_cpu(bundle: Bundle, capacity: Capacity, workers: int) -> list[Backend]:
     except (ValueError, TypeError, LookupError) as error:
         cause = str(error).splitlines()[0]
         raise BundleError(f"{bundle.path} has broken graphs ({cause}). Export it again.") from error
-    return [CpuBackend(session, CPU_TOLERANCE[bundle.manifest.precision]) for session in sessions]
+    return [CpuBackend(session, bundle.manifest) for session in sessions]
 
 
 def _sessions(bundle: Bundle, capacity: Capacity, count: int) -> list[_kernels.Session]:
-    if bundle.manifest.signature is not None:
-        raise UnknownOperatorError(" and ".join(wider_needs(bundle.manifest.signature)))
-    model = bundle.manifest.model
+    model, signature = bundle.manifest.model, signature_of(bundle.manifest)
+    if signature.alone or any(port.per_position for port in signature.states):
+        raise UnknownOperatorError("a way to run graphs that came as ONNX")
 
     def lowering(name: str) -> Lowering:
-        graph = read_graph(bundle, name).graph
-        return Lowering(graph, partial(read_tensor, bundle), model.value_size)
+        return Lowering(read_graph(bundle, name).graph, partial(read_tensor, bundle), signature)
 
-    encoder = lowering(ENCODER).encoder(len(model.state_sizes))
-    decoder = lowering(STEP)
-    step, output = decoder.step(model.state_sizes)
+    encoder, decoder = lowering(ENCODER).encoder(), lowering(STEP)
+    step, head, output = decoder.step(bundle.manifest.target.unknown or 0)
+    vs = [decoder.vs[pool] for pool in range(len(signature.memory) // 2)]
     shortlist = None
     if SHORTLIST in bundle.manifest.files:
         lists = read_shortlist(bundle.file(SHORTLIST), model.source_vocabulary)
         shortlist = _kernels.Shortlist(output, lists.common, lists.offsets, lists.targets)
     return [
-        _kernels.Session(encoder, step, output, decoder.v, shortlist, capacity.slots, capacity.rows)
+        _kernels.Session(encoder, step, head, vs, shortlist, capacity.slots, capacity.rows)
         for _ in range(count)
     ]

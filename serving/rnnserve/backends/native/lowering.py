@@ -13,6 +13,7 @@ from onnx import GraphProto, NodeProto, TensorProto
 
 from rnnserve.backends.contract import Floats
 from rnnserve.bundle import graph_names as names
+from rnnserve.bundle.signature import Signature
 from rnnserve.compiled import _kernels
 
 Instruction = _kernels.Instruction
@@ -21,7 +22,22 @@ Op = _kernels.Op
 Program = _kernels.Program
 Table = _kernels.Table
 
-_ELEMENTWISE = {"Add": Op.ADD, "Tanh": Op.TANH, "Relu": Op.RELU}
+_ELEMENTWISE = {
+    "Add": Op.ADD,
+    "Sub": Op.SUBTRACT,
+    "Mul": Op.MULTIPLY,
+    "Tanh": Op.TANH,
+    "Relu": Op.RELU,
+    "Sigmoid": Op.SIGMOID,
+    "Logistic": Op.SIGMOID,
+}
+_TERMS = {
+    "LogSoftmaxTerm": _kernels.Averaging.LOG_PROBABILITIES,
+    "SoftmaxTerm": _kernels.Averaging.PROBABILITIES,
+    "ExpTerm": _kernels.Averaging.EXPONENTIALS,
+}
+_FIRST_COPIED = {"CopyTerm": 0, "CopyTermAfterFirst": 1}
+_LINEAR = ("Linear", "Int8Linear")
 _GATES = {"GruGates": Op.GRU, "LstmGates": Op.LSTM}
 
 
@@ -38,35 +54,75 @@ class View(NamedTuple):
 
 class Lowering:
     def __init__(
-        self, graph: GraphProto, read: Callable[[TensorProto], NDArray[Any]], value_size: int
+        self, graph: GraphProto, read: Callable[[TensorProto], NDArray[Any]], signature: Signature
     ) -> None:
-        self._graph, self._read, self._value_size = graph, read, value_size
+        self._graph, self._read, self._signature = graph, read, signature
+        self._ids = {names.SOURCE: 0, names.TOKENS: 0}
+        self._ids |= {port.name: 1 + index for index, port in enumerate(signature.inputs)}
         self._tensors = {tensor.name: tensor for tensor in graph.initializer}
         self._widths: list[int] = []
         self._instructions: list[Instruction] = []
         self._views: dict[str, View] = {}
-        self._embeddings: dict[str, Floats] = {}  # not looked up until something needs them
-        self.v: Floats | None = None
+        self._embeddings: dict[
+            str, tuple[Floats, int]
+        ] = {}  # not looked up until something needs them
+        self._pools: dict[str, int] = {}  # by the name of an attention node's weights
+        self.vs: dict[int, Floats | None] = {}  # by pool
 
-    def encoder(self, states: int) -> Program:
+    def encoder(self) -> Program:
         self._lower(self._graph.node)
-        outputs = [names.KEYS, names.VALUES, *map(names.state, range(states))]
-        views = [self._view(name) for name in outputs]
+        signature = self._signature
+        outputs = [port.name for port in (*signature.memory, *signature.states)]
+        views = [self._view(name) for name in outputs + [names.VERDICT] * signature.verdicts]
         return Program(self._widths, self._instructions, [], views)
 
-    def step(self, state_sizes: Sequence[int]) -> tuple[Program, Matrix]:
-        """The program up to the output layer, and that layer."""
-        inputs = [self._allocate(size, shared=True) for size in state_sizes]
+    def step(self, unknown: int) -> tuple[Program, _kernels.Head, Matrix]:
+        """The program up to the output layers, what comes after it, and the first such layer."""
+        inputs = [self._allocate(port.size, shared=True) for port in self._signature.states]
         self._views |= {names.state(index): view for index, view in enumerate(inputs)}
-        producers = {node.output[0]: node for node in self._graph.node}
-        rename = producers[names.LOGITS]
-        last = producers[rename.input[0]]
-        if rename.op_type != "Identity" or last.op_type not in ("Linear", "Int8Linear"):
-            raise UnknownOperatorError(f"{last.op_type} as the output layer")
-        self._lower(node for node in self._graph.node if node not in (rename, last))
-        outputs = [last.input[0], *map(names.next_state, range(len(inputs)))]
-        views = [self._per_hypothesis(self._view(name)) for name in outputs]
-        return Program(self._widths, self._instructions, inputs, views), self._matrix(last)
+        makers = {node.output[0]: node for node in self._graph.node}
+        in_head: set[str] = set()
+
+        def under(name: str, *wrappers: str) -> list[str]:
+            """What a value is made of, by such nodes."""
+            if name not in makers or makers[name].op_type not in wrappers:
+                return [name]
+            in_head.add(name)
+            return [leaf for each in makers[name].input for leaf in under(each, *wrappers)]
+
+        def part(name: str, kinds: Iterable[str]) -> NodeProto:
+            if makers[name].op_type not in kinds:
+                raise UnknownOperatorError(f"{makers[name].op_type} in the output layer")
+            in_head.add(name)
+            return makers[name]
+
+        scores = under(names.LOGITS, "Identity", "FiniteLog", "Sum")
+        terms = [part(name, _TERMS) for name in scores if makers[name].op_type not in _LINEAR]
+        layers = [part(name, _LINEAR) for name in [term.input[0] for term in terms] or scores]
+        copied = under(names.COPIES, "Identity", "Sum") if self._signature.head == "copy" else []
+        copies = [part(name, _FIRST_COPIED) for name in copied]
+        shown = under(names.ATTENTION_WEIGHTS, "Identity", "Mean")
+        self._lower(node for node in self._graph.node if node.output[0] not in in_head)
+
+        def rows(name: str) -> View:
+            return self._per_hypothesis(self._view(name))
+
+        matrices = list(map(self._matrix, layers))
+        head = _kernels.Head(
+            averaging=_TERMS[terms[0].op_type] if terms else _kernels.Averaging.NONE,
+            layers=matrices,
+            readouts=[rows(layer.input[0]) for layer in layers],
+            shares=[rows(term.input[1]) for term in terms],
+            pointers=[
+                (self._pools[each.input[0]], rows(each.input[1]), _FIRST_COPIED[each.op_type])
+                for each in copies
+            ],
+            shown=[self._pools[name] for name in shown],
+            unknown=unknown,
+            copy_unknown=self._signature.copy_unknown,
+        )
+        outputs = [rows(names.next_state(index)) for index in range(len(inputs))]
+        return Program(self._widths, self._instructions, inputs, outputs), head, matrices[0]
 
     def _lower(self, nodes: Iterable[NodeProto]) -> None:
         for node in nodes:
@@ -77,7 +133,7 @@ class Lowering:
         match operator:
             case "Linear" | "Int8Linear":
                 return [self._linear(inputs[0], self._matrix(node))]
-            case "Add" | "Tanh" | "Relu":
+            case _ if operator in _ELEMENTWISE:
                 views = [self._view(name) for name in inputs]
                 return self._emit(_ELEMENTWISE[operator], views, [views[0].width])
             case "GruGates" | "LstmGates":
@@ -87,20 +143,22 @@ class Lowering:
                 x = self._view(inputs[0])
                 both = np.stack([self._weight(inputs[1]), self._weight(inputs[2])])
                 epsilon = next((each.f for each in node.attribute if each.name == "epsilon"), 1e-5)
-                return self._emit(
-                    Op.LAYER_NORM, [x], [x.width], gain_and_bias=both, epsilon=epsilon
-                )
+                return self._emit(Op.LAYER_NORM, [x], [x.width], constants=both, epsilon=epsilon)
             case names.ADDITIVE_ATTENTION | names.DOT_ATTENTION:
-                self.v = self._weight(inputs[3]) if operator == names.ADDITIVE_ATTENTION else None
-                return self._emit(Op.ATTENTION, [self._view(inputs[0])], [self._value_size])
-            case "Gather" | "Int8Embedding" if inputs[-1] in (names.SOURCE, names.TOKENS):
+                memory = self._signature.memory
+                pool = self._pools[node.output[1]] = [p.name for p in memory[::2]].index(inputs[1])
+                is_additive = operator == names.ADDITIVE_ATTENTION
+                self.vs[pool] = self._weight(inputs[3]) if is_additive else None
+                query, size = self._view(inputs[0]), memory[2 * pool + 1].size
+                return self._emit(Op.ATTENTION, [query], [size], index=pool)
+            case "Gather" | "Int8Embedding" if inputs[-1] in self._ids:
                 table = self._weight(inputs[0])
                 scaled = table if operator == "Gather" else table * self._weight(inputs[1])[:, None]
-                self._embeddings[node.output[0]] = scaled
+                self._embeddings[node.output[0]] = scaled, self._ids[inputs[-1]]
                 return []
             case "SourcePositions" | "TargetPosition":
                 # The session counts positions itself, so the step's counter is only passed on.
-                looked_up = self._look_up(Op.POSITION, Table(self._weight(inputs[0]), None))
+                looked_up = self._look_up(Op.POSITION, self._weight(inputs[0]))
                 return [looked_up, *(self._view(inputs[1]) for _ in node.output[1:])]
             case "Concat":
                 return [self._concatenate([self._view(name) for name in inputs])]
@@ -110,15 +168,16 @@ class Lowering:
                     x._replace(column=x.column + sum(sizes[:index]), width=size)
                     for index, size in enumerate(sizes)
                 ]
-            case "ZeroState":
-                return self._emit(Op.ZERO, [], [self._tensors[inputs[1]].dims[1]], shared=True)
+            case "ZeroState" | "ConstantRow":
+                row = self._weight(inputs[-1])
+                return self._emit(Op.FILL, [], [row.shape[1]], shared=True, constants=row)
             case "MaskedMean":
                 x = self._view(inputs[0])
                 return self._emit(Op.MEAN, [x], [x.width], shared=True)
             case "Scan":
                 return self._scan(node)
             case "Identity":
-                return [] if node.output[0] == names.ATTENTION_WEIGHTS else [self._view(inputs[0])]
+                return [self._view(inputs[0])]
             case "Where" if inputs[0] not in self._views:
                 return [self._view(inputs[1])]
             case "ValidPositions":
@@ -133,7 +192,7 @@ class Lowering:
 
     def _view(self, name: str) -> View:
         if name not in self._views:
-            self._views[name] = self._look_up(Op.LOOK_UP, Table(self._embeddings[name], None))
+            self._views[name] = self._look_up(Op.LOOK_UP, *self._embeddings[name])
         return self._views[name]
 
     def _allocate(self, width: int, *, shared: bool) -> View:
@@ -154,12 +213,13 @@ class Lowering:
         self._instructions.append(Instruction(op, outputs, inputs, **extra))
         return outputs
 
-    def _look_up(self, op: Op, table: Table) -> View:
-        return self._emit(op, [], [table.width], shared=False, table=table)[0]
+    def _look_up(self, op: Op, rows: Floats, ids: int = 0, layer: Matrix | None = None) -> View:
+        table = Table(rows, layer)
+        return self._emit(op, [], [table.width], shared=False, table=table, index=ids)[0]
 
     def _linear(self, x: str, matrix: Matrix) -> View:
         if x in self._embeddings:
-            return self._look_up(Op.LOOK_UP, Table(self._embeddings[x], matrix))
+            return self._look_up(Op.LOOK_UP, *self._embeddings[x], matrix)
         return self._emit(Op.LINEAR, [self._view(x)], [matrix.outputs], matrix=matrix)[0]
 
     def _per_hypothesis(self, view: View) -> View:

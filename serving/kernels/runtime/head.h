@@ -1,0 +1,42 @@
+// From the logits of one or more models to a row's scores; rnnserve/backends/head.py explains it.
+#pragma once
+
+#include <optional>
+
+#include "runtime/program.h"
+
+namespace rnnserve {
+
+// What is summed over the models, each times its share.
+enum class Averaging { kNone, kLogProbabilities, kProbabilities, kExponentials };
+
+// The weights of a pool's attention, from position `first` on, are copied with this probability.
+struct Pointer {
+  size_t pool;
+  View share;
+  int first;
+};
+
+// Its views are the step's, with a row for each hypothesis.
+struct Head {
+  std::vector<std::shared_ptr<const Matrix>> layers;
+  std::vector<View> readouts;
+  Averaging averaging;
+  std::vector<View> shares;
+  std::vector<Pointer> pointers;
+  std::vector<size_t> shown;  // the pools whose mean weights are returned
+  int32_t unknown;            // what the step reads after a token outside the vocabulary
+  std::optional<int32_t> copy_unknown;
+
+  int vocabulary() const { return layers[0]->outputs(); }
+  void check(const Program& step, size_t pools) const;
+
+  // Leaves the scores in `logits[0]`, and returns what to take off them for log-probabilities.
+  float average(const Machine& step, int row, float* const* logits, int columns) const;
+  // Adds a column for each position. `masses` is as wide as that, and zero between calls.
+  void add_copies(const Machine& step, const Batch& batch, int row,
+                  const std::vector<int32_t>& copy_tokens, float normaliser, float* logits,
+                  float* masses) const;
+};
+
+}  // namespace rnnserve

@@ -1,0 +1,109 @@
+"""Stanza's lemmatiser around its network: the dictionary before it, and the edits after it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from rnnserve.api.errors import InputError
+from rnnserve.api.limits import Limits
+from rnnserve.api.results import Alignment, Hypothesis, Translation
+from rnnserve.bundle.manifest import DICTIONARY, Lemmatiser
+from rnnserve.bundle.reader import Bundle
+from rnnserve.engine.search import Decoded
+from rnnserve.translate.passage import Passage
+from rnnserve.translate.sources import Reader, Source, read_json
+
+ANY_TAG = "*"  # in the dictionary
+UNKNOWN = "<UNK>"
+_LOWER_CASE = 2  # of the edit classifier's verdicts. With 1, the word is its own lemma.
+
+
+def tag_token(tag: str) -> str:
+    """Tags share the source's vocabulary with its characters."""
+    return f"\t{tag}"
+
+
+class WordReader(Reader):
+    def __init__(self, bundle: Bundle, settings: Lemmatiser) -> None:
+        super().__init__(bundle)
+        self.settings, self.takes_documents = settings, False
+        self._dictionary = read_json(bundle, DICTIONARY, dict[str, dict[str, str]])
+        self._ids = {token: index for index, token in enumerate(self.source.tokens)}
+        self._unknown_tag = self._ids.get(tag_token(UNKNOWN))  # None if the network reads no tag
+
+    def known_lemma(self, word: str, tag: str) -> str | None:
+        word = word.lower() if self.settings.caseless else word
+        for entries in (self._dictionary.get(tag), self._dictionary.get(ANY_TAG)):
+            if entries and word in entries:
+                return entries[word] or "_"
+        return None
+
+    def read(self, text: str, limits: Limits) -> Source:
+        """Stanza takes each character as it stands, so the tokenizer's repairs are left out."""
+        word, tag = word_and_tag(text)
+        tokenizer, find = self.source.tokenizer, self._ids.get
+        before = [*tokenizer.prefix]
+        if self._unknown_tag is not None:
+            before.insert(0, find(tag_token(tag), self._unknown_tag))
+        if len(before) + len(word) + len(tokenizer.suffix) > limits.max_source_tokens:
+            raise InputError(
+                f"a word is longer than the limit of {limits.max_source_tokens:,} tokens "
+                "(max_source_tokens). Give one word and its tag on each line."
+            )
+        pieces, unknown = (
+            list(word.lower() if self.settings.caseless else word),
+            tokenizer.unknown or 0,
+        )
+        ids = [*before, *[find(piece, unknown) for piece in pieces], *tokenizer.suffix]
+        return self._copyable(Source(text, pieces, ids, len(before)))
+
+
+class WordPassage(Passage):
+    streams = False
+    _reader: WordReader
+
+    def _add(
+        self, text: str, start: int, prefix: list[str], tag: str = "", is_printed: bool = True
+    ) -> None:
+        self._word, own_tag = word_and_tag(text)
+        self._start = len(text) - len(text.lstrip())
+        self._known = None if prefix else self._reader.known_lemma(self._word, own_tag)
+        if self._known is None:
+            super()._add(text, start, prefix)
+
+    def translation(self, decoded: Sequence[Decoded]) -> Translation:
+        if not decoded:
+            return Translation((self._whole(self._known or ""),), 0, 0.0, 0.0)
+        found, queue_seconds, compute_seconds, verdict = decoded[0]
+        if verdict:
+            lemma = self._word.lower() if verdict == _LOWER_CASE else self._word
+            hypotheses = [self._whole(lemma)]
+        else:
+            hypotheses = [self._checked(self._hypothesis((each,))) for each in found]
+        length = len(self.segments[0].sentence.source)
+        return Translation(tuple(hypotheses), length, queue_seconds, compute_seconds)
+
+    def _checked(self, hypothesis: Hypothesis) -> Hypothesis:
+        """Stanza keeps the word where its network says nothing, or too much, or an unknown."""
+        text = hypothesis.text
+        if 0 < len(text) < self._reader.settings.longest and UNKNOWN not in text:
+            return hypothesis
+        whole = self._whole(self._word)
+        return dataclasses.replace(hypothesis, text=whole.text, alignments=whole.alignments)
+
+    def _whole(self, lemma: str) -> Hypothesis:
+        """One that no search made."""
+        link = Alignment(self._start, self._start + len(self._word), 0, len(lemma), 1.0)
+        links = (link,) if self._options.alignments and lemma else ()
+        return Hypothesis(lemma, 0.0, 0.0, "end", len(lemma), links)
+
+
+def word_and_tag(line: str) -> tuple[str, str]:
+    fields = line.strip().split("\t")
+    if len(fields) == 2:
+        return fields[0].rstrip(), fields[1].lstrip()
+    if fields == [""]:
+        return "", ""
+    raise InputError(
+        f"{line.strip()[:40]!r} is not a word, a tab and a UPOS tag, which is what this "
+        "lemmatiser reads. If the tag is not known, give _ for it."
+    )

@@ -1,0 +1,169 @@
+"""From a sentence to what the encoder reads: its ids, their features, and what can be copied."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from rnnserve.api.errors import BundleError, InputError
+from rnnserve.api.limits import Limits
+from rnnserve.bundle import graph_names as names
+from rnnserve.bundle.manifest import FEATURES, Features, signature_of
+from rnnserve.bundle.reader import Bundle
+from rnnserve.tokenizers.codec import Codec, load_codec
+
+T = TypeVar("T")
+
+# No real token averages more characters, so a longer sentence is refused without tokenising it.
+_CHARACTERS_PER_TOKEN = 64
+
+_BAR = "￨"
+_WORD = re.compile(r"[^ \t]+")
+_OPENING_CASE = ("｟mrk_case_modifier", "｟mrk_begin_case_region")
+_CLOSING_CASE = "｟mrk_end_case_region"
+
+
+class Source(NamedTuple):
+    text: str  # as it was given, with spaces over whatever is not a word
+    pieces: list[str]
+    ids: list[int]
+    first: int  # where the pieces' ids start
+    inputs: Mapping[str, Sequence[int]] = {}
+    copied: Sequence[str] = ()  # the pieces that have the ids after the target's vocabulary
+
+
+class Reader:
+    """Safe to share between threads."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        signature = signature_of(bundle.manifest)
+        self.source, self.target = load_codec(bundle, "source"), load_codec(bundle, "target")
+        self._features = bundle.manifest.features
+        self.takes_documents = self._features is None
+        self._copies = signature.head == "copy"
+        copyable = self.target.tokens if self._copies else ()
+        self._target_ids = {token: index for index, token in enumerate(copyable)}
+        tables = read_json(bundle, FEATURES, list[list[str]]) if signature.inputs else []
+        if [len(table) for table in tables] != [port.vocabulary for port in signature.inputs]:
+            raise BundleError(f"{bundle.path / FEATURES} does not fit the model. Export it again.")
+        self._feature_ids = {
+            port.name: {value: index for index, value in enumerate(table)}
+            for port, table in zip(signature.inputs, tables, strict=True)
+        }
+
+    def read(self, text: str, limits: Limits) -> Source:
+        if self._features is None:
+            return self._copyable(self._framed(text, text, limits))
+        words, rows = self._parted(text, self._features)
+        blanked = re.sub(rf"{_BAR}[^ \t]*", lambda found: " " * len(found[0]), text)
+        source = self._framed(blanked, " ".join(words), limits)
+        owners = self._owners(source.pieces, words, self._features)
+        rows = [rows[min(owner, len(rows) - 1)] for owner in owners]
+        if (value := self._features.punctuation) is not None:
+            for index, piece in enumerate(source.pieces):
+                if not re.search(r"\w", piece):
+                    rows[index] = [value] * len(self._feature_ids)
+        inputs = {}
+        for column, (name, known) in enumerate(self._feature_ids.items()):
+            ids = [0] * source.first + [known.get(row[column], 0) for row in rows]
+            inputs[name] = ids + [0] * (len(source.ids) - len(ids))
+        return self._copyable(source._replace(inputs=inputs))
+
+    def target_ids(self, pieces: list[str], source: Source) -> list[int]:
+        copied = {piece: len(self.target.tokens) + i for i, piece in enumerate(source.copied)}
+        return [copied.get(piece) or self.target.look_up([piece])[0] for piece in pieces]
+
+    def target_pieces(self, text: str, limits: Limits, what: str) -> list[str]:
+        """Leaves room for the end token."""
+        room = limits.max_output_tokens - 1 - len(self.target.tokenizer.prefix)
+        pieces = _split_within(self.target, text, room)
+        if pieces is None:
+            raise InputError(
+                f"{what} is longer than the limit of {room:,} tokens, which is what "
+                "max_output_tokens leaves for it. Shorten it."
+            )
+        return pieces
+
+    def _framed(self, shown: str, text: str, limits: Limits) -> Source:
+        codec = self.source
+        added = len(codec.tokenizer.prefix) + len(codec.tokenizer.suffix)
+        pieces = _split_within(codec, text, limits.max_source_tokens - added)
+        if pieces is None:
+            raise InputError(
+                f"a sentence is longer than the limit of {limits.max_source_tokens:,} tokens "
+                "(max_source_tokens). Split it; the document option does so at full stops."
+            )
+        before, after = codec.frame(len(pieces))
+        return Source(shown, pieces, [*before, *codec.look_up(pieces), *after], len(before))
+
+    def _copyable(self, source: Source) -> Source:
+        """Each position is copied as the target's token of the same spelling, or else as typed."""
+        if not self._copies:
+            return source
+        tokens, known, end = self.source.tokens, self._target_ids, source.first + len(source.pieces)
+        spelled = [tokens[token] for token in source.ids]
+        spelled[source.first : end] = source.pieces
+        copied: dict[str, int] = {}
+        ids = [
+            known[piece]
+            if piece in known
+            else copied.setdefault(piece, len(self.target.tokens) + len(copied))
+            for piece in spelled
+        ]
+        return source._replace(
+            inputs={**source.inputs, names.COPY_TOKENS: ids}, copied=list(copied)
+        )
+
+    def _parted(self, text: str, features: Features) -> tuple[list[str], list[list[str]]]:
+        """The words, and each one's features."""
+        found, count = (
+            [word.split(_BAR) for word in _WORD.findall(text.strip())],
+            len(self._feature_ids),
+        )
+        if _BAR not in text and len(features.defaults) == count:
+            found = [[*word, *features.defaults] for word in found]
+        for word in found:
+            if len(word) != 1 + count or not word[0]:
+                form = _BAR.join(["word", *["feature"] * count])
+                raise InputError(
+                    f"{_BAR.join(word)[:40]!r} does not have this model's {count} source features. "
+                    f"Write every word as {form}, where the bar is U+FFE8."
+                )
+        return [word[0] for word in found], [word[1:] for word in found]
+
+    def _owners(self, pieces: list[str], words: list[str], features: Features) -> list[int]:
+        """The word that each piece takes its features from, as OpenNMT-py's `inferfeats` has it."""
+        if features.marks == "spacer":
+            starts = ["▁" in piece for piece in pieces]
+            # The toolkit overlooks the last mark that stands alone, in training too.
+            if alone := [index for index in range(2, len(pieces)) if pieces[index] == "▁"]:
+                starts[alone[-1]] = False
+        elif features.marks == "joiner":
+            starts, goes_on = [], False
+            for piece in pieces:
+                starts.append(not (goes_on or piece.startswith(("￭", _CLOSING_CASE))))
+                goes_on = piece.endswith("￭") or piece.startswith(_OPENING_CASE)
+        elif len(pieces) == len(words):
+            return list(range(len(words)))
+        else:
+            starts = [not place for word in words for place in range(len(self.source.split(word)))]
+            starts = (starts + [False] * len(pieces))[: len(pieces)]
+        return list(accumulate([0, *starts[1:]]))[: len(pieces)]
+
+
+def _split_within(codec: Codec, text: str, limit: int) -> list[str] | None:
+    if len(text) > limit:
+        text = text.strip()
+        if len(text) > (limit + 1) * _CHARACTERS_PER_TOKEN or len(text.split()) > 2 * limit:
+            return None
+    pieces = codec.split(text)
+    return pieces if len(pieces) <= max(limit, 0) else None
+
+
+def read_json(bundle: Bundle, name: str, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(bundle.file(name).read_bytes(), type=kind)
+    except (msgspec.MsgspecError, UnicodeDecodeError, OSError) as error:
+        raise BundleError(f"cannot read {bundle.path / name}: {error}. Export it again.") from None
