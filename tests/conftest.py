@@ -1,5 +1,7 @@
 # The GPU tests run where rnnserve is not installed, so this file imports it only in fixtures.
 import os
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,3 +27,20 @@ def demo(private_cache):
     from rnnserve.bundle.demo import demo_bundle
 
     return demo_bundle()
+
+
+@pytest.fixture
+def rnnserve(monkeypatch, capsys):
+    """Runs the command line in this process, which spares each test the start-up."""
+    from rnnserve.cli.main import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["rnnserve", *map(str, arguments)])
+        status = 0
+        try:
+            main()
+        except SystemExit as stop:
+            status = stop.code
+        return SimpleNamespace(status=status, **capsys.readouterr()._asdict())
+
+    return run

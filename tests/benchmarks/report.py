@@ -41,6 +41,7 @@ def main():
         "attention_kernel": [],
         "ablation": [],
         "quality": [],
+        "wider_models": [args.peers],
         "full_size": [],
         "scaling": [],
         "grpc_efficiency": [],

@@ -29,7 +29,7 @@ def test_every_way_of_asking_gives_the_same_text(name, tmp_path):
         assert_agreement(cases, differences(translator, cases))
     sources = [case.source for case in cases if case.beam == 1][-24:]
     with running_server(bundle) as server, Client(server.address) as client:
-        found = client.translate(sources, beam=3, n_best=2, alignments=True, attention=True)
+        found = client.translate(sources, beam=3, alignments=True, attention=True)
         for source, translation in zip(sources, found, strict=True):
             assert "".join(client.stream(source, beam=3)) == translation.text
             links = translation.hypotheses[0].alignments

@@ -160,18 +160,26 @@ _DEFINITIONS = {
         next_position = CastLike (advanced, position)
     }""",
     "ConstantRow": "(row) => (y) { y = Identity (row) }",
-    # Runtimes round a small Sigmoid to zero, and the head takes the logarithm of this one.
+    # The head works in doubles where ONNX Runtime would round a row by its place in the batch.
+    # It also rounds a small Sigmoid to zero, and the head takes the logarithm of this one.
     "Logistic": """(x) => (y) {
-        one = Constant <value = float {1}> ()
-        negated = Neg (x)
+        one = Constant <value = double {1}> ()
+        wide = Cast <to = 11> (x)
+        negated = Neg (wide)
         odds = Exp (negated)
         total = Add (odds, one)
-        y = Reciprocal (total)
+        share = Reciprocal (total)
+        y = Cast <to = 1> (share)
     }""",
     # The terms of a head. Each is one model's part, and its `share` is [R, 1].
     "LogSoftmaxTerm": "(x, share) => (y) { each = LogSoftmax (x) y = Mul (each, share) }",
     "SoftmaxTerm": "(x, share) => (y) { each = Softmax (x) y = Mul (each, share) }",
-    "ExpTerm": "(x, share) => (y) { each = Exp (x) y = Mul (each, share) }",
+    "ExpTerm": """(x, share) => (y) {
+        wide = Cast <to = 11> (x)
+        powers = Exp (wide)
+        each = Cast <to = 1> (powers)
+        y = Mul (each, share)
+    }""",
     "CopyTerm": "(weights, share) => (y) { y = Mul (weights, share) }",
     "CopyTermAfterFirst": """(weights, share) => (y) {
         one = Constant <value_ints = [1]> ()
@@ -179,7 +187,9 @@ _DEFINITIONS = {
         front = Constant <value_ints = [0, 1, 0, 0]> ()
         smallest = Constant <value = float {1e-37}> ()
         rest = Slice (weights, one, end, one)
-        total = ReduceSum (rest, one)
+        wide = Cast <to = 11> (rest)
+        wide_total = ReduceSum (wide, one)
+        total = Cast <to = 1> (wide_total)
         divisor = Max (total, smallest)
         scale = Div (share, divisor)
         scaled = Mul (rest, scale)
@@ -188,7 +198,9 @@ _DEFINITIONS = {
     "FiniteLog": """(x) => (y) {
         smallest = Constant <value = float {1e-37}> ()
         positive = Max (x, smallest)
-        y = Log (positive)
+        wide = Cast <to = 11> (positive)
+        logarithm = Log (wide)
+        y = Cast <to = 1> (logarithm)
     }""",
     "ValidPositions": f"""(source, lengths) => (mask) {{
         {_AXES}

@@ -18,6 +18,7 @@ from rnnserve_export.importers.config_keys import note
 from rnnserve_export.importers.opennmt.options import read_options
 from rnnserve_export.importers.weights import Weights, unwrapped
 from rnnserve_export.readers.checkpoint import CheckpointFile
+from rnnserve_export.readers.placeholder import Placeholder
 from rnnserve_models.spec import (
     Attention,
     Bridge,
@@ -78,7 +79,7 @@ def load(checkpoint: CheckpointFile, overrides: Overrides) -> Imported:
     }
     for option in (option for option, holds in refused.items() if holds):
         raise unsupported(checkpoint, option)
-    if content.get("contextual"):
+    if isinstance(content.get("contextual"), list) and content["contextual"]:
         note("Stanza reads the whole sentence for a few words, such as 's. The bundle does not.")
     vocabularies = read_options(content["vocab"], _Vocabularies, path)
     if not isinstance(content["model"], dict):
@@ -152,6 +153,8 @@ def _dictionary(checkpoint: CheckpointFile) -> Dictionary:
     """Stanza saves compressed JSON. Before that it saved a table of words and one of pairs."""
     saved: Any = checkpoint.content["dicts"]
     try:
+        if isinstance(saved, Placeholder) and saved.name == "_codecs.encode":
+            saved = (saved.args or ())[0].encode("latin-1")  # how an old pickle protocol has bytes
         if isinstance(saved, bytes):
             text = gzip.GzipFile(fileobj=io.BytesIO(saved)).read(_MAX_DICTIONARY_BYTES)
             found = msgspec.json.decode(text, type=dict[str, dict[str, str | None]])
@@ -168,6 +171,7 @@ def _dictionary(checkpoint: CheckpointFile) -> Dictionary:
     except (
         ValueError,
         TypeError,
+        IndexError,
         AttributeError,
         OSError,
         EOFError,

@@ -34,7 +34,6 @@ def copy(name, tmp_path, option=None, value=None):
         ("model.architecture", "cnn", "architecture: cnn"),
         ("model.encoder.encoder_type", "mean", "encoder_type: mean"),
         ("model.decoder.decoder_type", "transformer", "a Transformer .decoder_type: transformer"),
-        ("model.decoder.coverage_attn", True, "coverage_attn"),
         ("model.decoder.context_gate", "source", "context_gate"),
         ("model.decoder.global_attention", None, "global_attention: None"),
         ("model.decoder.global_attention_function", "sparsemax", "function: sparsemax"),

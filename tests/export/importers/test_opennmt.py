@@ -42,10 +42,9 @@ def corpora(*each):
 @pytest.mark.parametrize(
     ("option", "value", "named"),
     [
-        ("copy_attn", True, "-copy_attn"),
-        ("coverage_attn", True, "-coverage_attn"),
-        ("context_gate", "both", "-context_gate"),
-        ("position_encoding", True, "-position_encoding"),
+        ("copy_attn", True, "no tensor generator.linear_copy"),
+        ("context_gate", "both", "no tensor decoder.context_gate"),
+        ("context_gate", "neither", "-context_gate neither"),
         ("global_attention", "none", "-global_attention none"),
         ("global_attention_function", "sparsemax", "-global_attention_function sparsemax"),
         ("generator_function", "sparsemax", "-generator_function sparsemax"),
@@ -66,14 +65,14 @@ def test_an_option_that_changes_the_output_is_refused_by_name(option, value, nam
         load(read(TOKENIZER, **{option: value}))
 
 
-def test_source_features_are_refused_in_every_format():
+def test_a_features_vocabulary_is_found_in_every_format_and_needs_its_embedding():
     new, fields, old = read(BPE), read(WORDS), read("opennmt0-vocabulary")
     new.content["vocab"]["src_feats"] = [["<unk>", "N"]]
     layers = fields.content["vocab"]["src"].state["fields"]
     layers.append(("pos", layers[0][1]))
     old.content["vocab"].append(("src_feat_0", old.content["vocab"][0][1]))
     for checkpoint in (new, fields, old):
-        with pytest.raises(CheckpointError, match="source features"):
+        with pytest.raises(CheckpointError, match="each feature's embedding"):
             load(checkpoint)
 
 

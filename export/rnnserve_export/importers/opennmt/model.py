@@ -29,7 +29,7 @@ def read_spec(weights: Weights, options: dict[str, Any], padding: int | None) ->
     target = tied(weights, f"decoder.{inner}.emb_luts.0.weight", tables[0], shared)
     names = ("generator.linear", "generator.0")
     generator = next((name for name in names if f"{name}.bias" in weights), "generator")
-    bias, copies = weights.take(f"{generator}.bias", 1), "generator.linear_copy.weight" in weights
+    bias, copies = weights.take(f"{generator}.bias", 1), options.get("copy_attn")
     if copies:  # only that generator bans the padding
         bias = np.where(np.arange(len(bias)) == padding, np.float32(_NEVER), bias)
     output = Linear(tied(weights, f"{generator}.weight", target, output_tied), bias)

@@ -31,6 +31,7 @@ _CHOICES = {
     "context_gate": (None, "source", "target", "both"),
     "feat_merge": ("concat", "sum", "mlp"),
 }
+_FOLLOWED = ("copy_attn", "reuse_copy_attn", "position_encoding", "position_encoding_type")
 _SWITCHES = ("add_estimator", "lora_layers", "lora_embedding", "quant_layers")
 
 
@@ -90,7 +91,7 @@ def read_options(values: object, kind: type[_Options], path: Path) -> _Options:
 
 def check_supported(checkpoint: CheckpointFile, options: Mapping[str, Any], dash: str) -> None:
     """`dash` is what the toolkit writes before an option's name."""
-    for name in (*_CHOICES, *_SWITCHES):
+    for name in (*_CHOICES, *_SWITCHES, *_FOLLOWED):
         value = options.get(name)
         if not isinstance(value, str | int | list | None):
             raise unreadable(checkpoint.path, f"the option {name}", value)

@@ -47,8 +47,8 @@ def saved_fields(vocab: object, path: Path) -> dict[Any, Any]:
 
 def feature_vocabularies(fields: dict[Any, Any], path: Path) -> list[list[str]]:
     """In the order of their embeddings: a list (3.1), a dict (3.0), a field's layers, or fields."""
-    saved = fields.get("src_feats") or _layers(fields["src"])[1:]
-    saved = saved or [field for name, field in fields.items() if str(name).startswith("src_feat_")]
+    numbered = [field for name, field in fields.items() if str(name).startswith("src_feat_")]
+    saved = fields.get("src_feats", _layers(fields["src"])[1:] or numbered)
     if not isinstance(saved, list | dict):
         raise unreadable(path, "the features' vocabularies", saved)
     each = saved.values() if isinstance(saved, dict) else saved
