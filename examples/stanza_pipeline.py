@@ -32,7 +32,8 @@ class BundleLemmatiser(ProcessorVariant):
 
 if __name__ == "__main__":
     language, bundle, text = sys.argv[1:]
-    processors = {"tokenize": "default", "pos": "default", "lemma": "rnnserve"}
-    pipeline = stanza.Pipeline(language, processors=processors, package=None, lemma_bundle=bundle)
+    pipeline = stanza.Pipeline(
+        language, processors="tokenize,pos,lemma", lemma_with_rnnserve=True, lemma_bundle=bundle
+    )
     for word in pipeline(text).iter_words():
         print(word.text, word.upos, word.lemma, sep="\t")

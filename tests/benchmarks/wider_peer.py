@@ -11,11 +11,26 @@ import time
 from pathlib import Path
 
 TRAINING = {
-    "encoder_type": "brnn", "layers": 1, "rnn_size": 256, "word_vec_size": 256, "seed": 1,
-    "global_attention": "mlp", "copy_attn": True, "reuse_copy_attn": True, "optim": "adam",
-    "learning_rate": 0.003, "batch_size": 32, "train_steps": 500, "overwrite": True,
-    "src_vocab_size": 4000, "tgt_vocab_size": 4000, "save_data": "run", "save_model": "model",
-    "src_vocab": "vocab.src", "tgt_vocab": "vocab.tgt", "bucket_size": 30000,
+    "encoder_type": "brnn",
+    "layers": 1,
+    "rnn_size": 256,
+    "word_vec_size": 256,
+    "seed": 1,
+    "global_attention": "mlp",
+    "copy_attn": True,
+    "reuse_copy_attn": True,
+    "optim": "adam",
+    "learning_rate": 0.003,
+    "batch_size": 32,
+    "train_steps": 500,
+    "overwrite": True,
+    "src_vocab_size": 4000,
+    "tgt_vocab_size": 4000,
+    "save_data": "run",
+    "save_model": "model",
+    "src_vocab": "vocab.src",
+    "tgt_vocab": "vocab.tgt",
+    "bucket_size": 30000,
 }
 
 
