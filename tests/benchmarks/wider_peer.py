@@ -28,8 +28,8 @@ TRAINING = {
     "tgt_vocab_size": 4000,
     "save_data": "run",
     "save_model": "model",
-    "src_vocab": "vocab.src",
-    "tgt_vocab": "vocab.tgt",
+    "src_vocab": "./vocab.src",
+    "tgt_vocab": "./vocab.tgt",
     "bucket_size": 30000,
 }
 
