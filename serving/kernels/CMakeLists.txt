@@ -16,13 +16,16 @@ if(RNNSERVE_SANITIZE)
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_kernels NOMINSIZE
   bindings/module.cpp bindings/operations.cpp bindings/runtime.cpp bindings/search.cpp
   bindings/scores.cpp
   runtime/head.cpp runtime/matrix.cpp runtime/output.cpp runtime/pool.cpp runtime/program.cpp
-  runtime/select.cpp runtime/session.cpp runtime/shortlist.cpp runtime/table.cpp
+  runtime/select.cpp runtime/session.cpp runtime/shortlist.cpp runtime/table.cpp runtime/team.cpp
   search/beam.cpp search/search.cpp simd/dispatch.cpp)
+
+target_link_libraries(_kernels PRIVATE Threads::Threads)
 
 # simd/target.cpp is compiled once per instruction set; simd/dispatch.cpp picks at run time.
 function(add_instruction_set name)

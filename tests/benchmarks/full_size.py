@@ -15,6 +15,7 @@ from tests.benchmarks.server_rig import print_table
 from tests.support import bundle_of
 
 PIECES, WIDTH, LENGTH = 32_000, 1024, 25
+FORCED = {"min_length": LENGTH, "max_length": LENGTH}
 MODEL = Architecture(
     source_vocabulary=PIECES,
     target_vocabulary=PIECES,
@@ -28,6 +29,10 @@ MODEL = Architecture(
 )
 
 
+def random_lines(random):
+    return [" ".join(f"w{n}" for n in random.integers(3, PIECES, LENGTH)) for _ in range(64)]
+
+
 def add_fullest_shortlist(bundle, random):
     """Random weights have no lexicon, so every source token brings as many as a real one may."""
     offsets = np.arange(PIECES + 1) * TARGETS_PER_TOKEN
@@ -37,23 +42,22 @@ def add_fullest_shortlist(bundle, random):
 
 
 def measure(name, bundle, lines):
-    forced = {"min_length": LENGTH, "max_length": LENGTH}
-    batch = rig.time_bundle(bundle.path, lines, beam=5, **forced)
-    alone = [rig.time_bundle(bundle.path, lines[:8], beam=n, alone=True, **forced) for n in (1, 5)]
+    batch = rig.time_bundle(bundle.path, lines, beam=5, **FORCED)
+    alone = [rig.time_bundle(bundle.path, lines[:8], beam=n, alone=True, **FORCED) for n in (1, 5)]
     latencies = (f"{1000 / run.rate:.0f} ms" for run in alone)
-    return [name, f"{batch.rate:.1f}", f"{batch.in_products:.0%}", *latencies]
+    return [name, f"{batch.rate:.1f}", *latencies]
 
 
 def main():
     random, spec, rows = np.random.default_rng(0), initialise(MODEL), []
-    lines = [" ".join(f"w{n}" for n in random.integers(3, PIECES, LENGTH)) for _ in range(64)]
+    lines = random_lines(random)
     with tempfile.TemporaryDirectory() as folder:
         for precision in ("fp32", "int8"):
             bundle = bundle_of(spec, Path(folder, precision), precision)
             rows.append(measure(precision, bundle, lines))
         add_fullest_shortlist(bundle, random)
         rows.append(measure("int8 with a shortlist", bundle, lines))
-    header = ["Bundle", "Sentences/s, beam 5", "In products", "Alone, greedy", "Alone, beam 5"]
+    header = ["Bundle", "Sentences/s, beam 5", "Alone, greedy", "Alone, beam 5"]
     print_table(header, rows)
 
 

@@ -19,7 +19,6 @@ MAX_LENGTH = 100
 
 class Timing(NamedTuple):
     rate: float  # sentences a second
-    in_products: float  # the share of the time
     texts: list[str]
 
 
@@ -44,9 +43,7 @@ def bundles():
 def time_translator(translator, lines, *, alone=False, **options):
     """Tokenising and detokenising are inside the timing; a warm-up of eight lines is outside."""
     options.setdefault("max_length", MAX_LENGTH)
-    session = getattr(translator.engine.workers[0].backend, "session", None)
     translator.translate(lines[:8], **options)
-    products = session.product_seconds if session else 0
     size = 1 if alone else translator.limits.max_sentences
     start = time.perf_counter()
     texts = [
@@ -55,8 +52,7 @@ def time_translator(translator, lines, *, alone=False, **options):
         for translation in translator.translate(lines[first : first + size], **options)
     ]
     seconds = time.perf_counter() - start
-    products = session.product_seconds - products if session else 0
-    return Timing(len(lines) / seconds, products / seconds, texts)
+    return Timing(len(lines) / seconds, texts)
 
 
 def time_bundle(bundle, lines, *, threads=1, **options):

@@ -118,7 +118,7 @@ def listening(command, port, **details):
             if process.poll() is not None:
                 log.seek(0)
                 sys.exit(f"{command[0]} did not start:\n{log.read().decode()}")
-            yield
+            yield process
         finally:
             process.kill()
             process.wait()

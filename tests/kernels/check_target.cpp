@@ -77,16 +77,27 @@ static void check_rows(int n) {
   const auto gate = [&](int g, int i) { return x[g * n + i] + s[g * n + i]; };
   target.add(x, s, n, out[0]);
   each("add", 0, [&](int i) { return gate(0, i); });
+  target.subtract(x, s, n, out[0]);
+  each("subtract", 0, [&](int i) { return x[i] - s[i]; });
+  target.multiply_each(x, s, n, out[0]);
+  target.blend(old, 0.25f, 2, n, out[0]);
+  each("multiply and blend", 0, [&](int i) { return 2 * x[i] * s[i] + old[i] / 4; });
+  target.sigmoid(x, n, out[0]);
+  each("sigmoid", 0, [&](int i) { return sigmoid(x[i]); });
+  target.log(out[0], n, out[1]);
+  each("log", 1, [&](int i) { return std::log(out[0][i]); });
   target.tanh(x, n, out[0]);
   each("tanh", 0, [&](int i) { return std::tanh(x[i]); });
   target.relu(x, n, out[0]);
   each("relu", 0, [&](int i) { return std::max(x[i], 0.f); });
-  target.gru(x, s, old, n, out[0]);
+  target.gru(x, nullptr, s, old, n, out[0]);
   each("gru", 0, [&](int i) {
     const double z = sigmoid(gate(1, i));
     return z * old[i] + (1 - z) * std::tanh(x[2 * n + i] + sigmoid(gate(0, i)) * s[2 * n + i]);
   });
-  target.lstm(x, s, old, n, out[0], out[1]);
+  const auto halves = random_rows(2, 4 * n);
+  for (int i = 0; i < 4 * n; ++i) halves[0][i] = halves[1][i] = x[i] / 2;
+  target.lstm(halves[0], halves[1], s, old, n, out[0], out[1]);
   each("lstm c", 1, [&](int i) {
     return sigmoid(gate(1, i)) * old[i] + sigmoid(gate(0, i)) * std::tanh(gate(2, i));
   });

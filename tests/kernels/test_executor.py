@@ -1,6 +1,7 @@
 """The native executor against ONNX Runtime, its independence of the batch, and its boundary."""
 
 import typing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -61,7 +62,7 @@ def test_a_row_has_the_same_bits_at_every_batch_size(bundle):
 
 
 @pytest.mark.parametrize("rule", typing.get_args(SearchRule))
-def test_skipping_outranked_rows_changes_no_output(tmp_path, rule):
+def test_skipping_outranked_rows_changes_no_output(tmp_path, monkeypatch, rule):
     random, skipped = np.random.default_rng(0), []
     options = [Options(beam=5)] * 4 + [
         Options(beam=5, n_best=3),
@@ -73,8 +74,13 @@ def test_skipping_outranked_rows_changes_no_output(tmp_path, rule):
     ]
     spec = tiny_spec()
     spec.output.weight[...] *= 3  # as sure of itself as a trained model
-    engine = Engine(bundle_of(spec, tmp_path / "bundle", rule=rule), threads=1)
-    step = engine.workers[0].backend.step
+    bundle = bundle_of(spec, tmp_path / "bundle", rule=rule)
+    native = backend_of(bundle)
+    watched = SimpleNamespace(
+        name="cpu", tolerance=1, admit=native.admit, step=native.step, release=native.release
+    )
+    monkeypatch.setattr("rnnserve.engine.engine.open_backends", lambda *_: [watched])
+    engine, step = Engine(bundle, threads=1), native.step
 
     def outputs(**change):
         def spy(rows):
@@ -82,7 +88,7 @@ def test_skipping_outranked_rows_changes_no_output(tmp_path, rule):
             skipped.append((candidates.tokens[:, 0] == -1).sum())
             return candidates
 
-        engine.workers[0].backend.step = spy
+        watched.step = spy
         results = engine.submit(sentences).result()
         return [[(path.tokens, path.score) for path in each.hypotheses] for each in results]
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rnnserve.backends.contract import FIRST_STEP, Rows
+from rnnserve.backends.contract import FIRST_STEP, Arrival, Rows
 from rnnserve.compiled._kernels import Head, Instruction, Matrix, Op, Program, Session, Table
 from rnnserve_export.graphs.weights import quantise
 
@@ -24,7 +24,7 @@ def assert_exact(levels):
     look_up = [Instruction(Op.LOOK_UP, [view], [], table=Table(x, None))]
     encoder, step = (Program([inputs], look_up, [], [view] * count) for count in (2, 0))
     session = Session(encoder, step, Head([matrix_of(levels)], [view]), [None], None, 1, len(x))
-    session.admit([(0, [0], False, [])])
+    session.admit([Arrival(0, [0])])
     rows = np.arange(len(x), dtype=np.int32)
     tokens, found, _ = session.step(Rows(0 * rows, 0 * rows + FIRST_STEP, rows, outputs))
     logits = x.astype(float) @ levels.T * SCALE

@@ -1,6 +1,8 @@
 """The native search over a made-up model, with no graph or runtime."""
 
+import math
 import typing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -31,18 +33,22 @@ def made_up(seed):
 def search(model, decoding, options, forced=()):
     """The paths, and the tokens that were streamed."""
     native = _kernels.Search()
-    native.add(7, search_settings(Sentence(SOURCE, options, forced), decoding, Limits()))
+    native.add(7, search_settings(Sentence(SOURCE, options, forced), decoding, Limits()), 0, True)
     histories, streamed = [], []
-    while True:
-        rows = Rows(**native.frontier())
-        histories = [
+
+    def step(**fields):
+        rows = Rows(**fields)
+        histories[:] = [
             () if parent < 0 else (*histories[parent], int(token))
             for parent, token in zip(rows.parents, rows.tokens, strict=True)
         ]
         logits = np.array([model(history) for history in histories], np.float32)
         tokens, log_probabilities, _ = _kernels.select(logits, rows)
         attention = np.tile(np.array([0.7, 0.2, 0.1, 0], np.float32), (len(tokens), 1))
-        done = native.advance(tokens, log_probabilities, attention)
+        return tokens, log_probabilities, attention
+
+    while True:
+        done = native.run(SimpleNamespace(step=step), [], _kernels.Bell(), 0, 1, math.inf)
         streamed += native.take_certain(7)[0]
         if done:
             return [DecodedHypothesis(*fields) for fields in native.hypotheses(7)], streamed

@@ -1,13 +1,12 @@
 // The native executor: weights, programs and sessions.
-#include "bindings/arrays.h"
-#include "runtime/session.h"
+#include <nanobind/stl/string.h>
+
+#include "bindings/session.h"
 
 namespace rnnserve {
 namespace {
 
 using ViewFields = std::tuple<int, int, int, bool>;
-using ArrivalFields =
-    std::tuple<int, std::vector<int32_t>, bool, std::vector<std::vector<int32_t>>>;
 
 std::vector<View> views(const std::vector<ViewFields>& all) {
   std::vector<View> result;
@@ -76,9 +75,11 @@ void make_head(Head* self, std::vector<std::shared_ptr<Matrix>> layers,
   }
 }
 
-void make_session(Session* self, std::shared_ptr<Program> encoder, std::shared_ptr<Program> step,
-                  const Head& head, const std::vector<std::optional<FloatArray<1>>>& given,
-                  std::shared_ptr<Shortlist> shortlist, int slots, int rows) {
+void make_session(NamedSession* self, std::shared_ptr<Program> encoder,
+                  std::shared_ptr<Program> step, const Head& head,
+                  const std::vector<std::optional<FloatArray<1>>>& given,
+                  std::shared_ptr<Shortlist> shortlist, int slots, int rows,
+                  std::vector<std::string> inputs, std::shared_ptr<Team> team) {
   std::vector<const float*> vs;
   for (const auto& v : given) {
     const size_t keys = 2 * vs.size();
@@ -87,19 +88,28 @@ void make_session(Session* self, std::shared_ptr<Program> encoder, std::shared_p
         "v does not fit the encoder's keys");
     vs.push_back(v ? v->data() : nullptr);
   }
-  new (self) Session(encoder, step, head, vs, shortlist, slots, rows);
+  new (self) NamedSession(encoder, step, head, vs, shortlist, slots, rows, team);
+  self->input_names = std::move(inputs);
 }
 
-std::vector<int> admit(Session& session, std::vector<ArrivalFields> fields) {
+std::vector<int> admit(NamedSession& session, nb::handle given) {
+  std::vector<Arrival> arrivals = session.read(given);
   const nb::gil_scoped_release release;
-  std::vector<Arrival> arrivals;
-  for (auto& [slot, source, full, inputs] : fields) {
-    arrivals.push_back({slot, std::move(source), full, std::move(inputs)});
-  }
   return session.admit(std::move(arrivals));
 }
 
-nb::tuple step(Session& session, nb::handle given) {
+// For benchmarks, which compare the products with other libraries'.
+void multiply(const Matrix& matrix, FloatArray<2> x, int repeats) {
+  require(size_of(x, 1) == matrix.inputs(), "the rows do not fit the matrix");
+  const int rows = size_of(x, 0);
+  const Buffer<float> inputs = Buffer<float>::copy_of(x.data(), rows, matrix.inputs());
+  const Buffer<float> outputs(rows, matrix.outputs());
+  Workspace workspace;
+  while (repeats-- > 0)
+    matrix.apply(inputs[0], inputs.stride(), rows, outputs[0], outputs.stride(), workspace);
+}
+
+nb::tuple step(NamedSession& session, nb::handle given) {
   const Rows rows = checked_rows(given);
   const Candidates candidates = [&] {
     const nb::gil_scoped_release release;
@@ -132,6 +142,7 @@ void bind_runtime(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", make_matrix, "weight"_a.noconvert(), "bias"_a)
       .def("__init__", make_int8_matrix, "weight"_a.noconvert(), "scales"_a, "bias"_a)
+      .def("multiply", multiply)
       .def_prop_ro("outputs", &Matrix::outputs);
   nb::class_<Table>(module, "Table")
       .def("__init__", make_table, "embedding"_a, "layer"_a.none())
@@ -151,13 +162,15 @@ void bind_runtime(nb::module_& module) {
       .def("__init__", make_head, "layers"_a, "readouts"_a, "averaging"_a = Averaging::kNone,
            "shares"_a = nb::tuple(), "pointers"_a = nb::tuple(), "shown"_a = nb::tuple(),
            "unknown"_a = 0, "copy_unknown"_a = nb::none());
-  nb::class_<Session>(module, "Session")
+  nb::class_<Team>(module, "Team").def(nb::init<int>());
+  nb::class_<NamedSession>(module, "Session")
       .def("__init__", make_session, "encoder"_a, "step"_a, "head"_a, "vs"_a, "shortlist"_a.none(),
-           "slots"_a, "rows"_a)
+           "slots"_a, "rows"_a, "inputs"_a = nb::tuple(), "team"_a = nb::none())
       .def("admit", admit)
       .def("step", step)
-      .def("release", &Session::release)
-      .def_prop_ro("product_seconds", &Session::product_seconds);
+      .def("release", [](NamedSession& session, const std::vector<int>& slots) {
+        for (const int slot : slots) session.release(slot);
+      });
 }
 
 }  // namespace rnnserve

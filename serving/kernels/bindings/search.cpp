@@ -1,14 +1,29 @@
-// Beam bookkeeping. Its calls take microseconds, so they keep the GIL.
+// The search and its loop. Only the loop takes long enough to give up the GIL.
 #include "search/search.h"
 
 #include "bindings/arrays.h"
+#include "bindings/session.h"
 
 namespace rnnserve {
 namespace {
 
+// It remembers whether a failure was the encoder's, which costs only the arrivals.
+struct Loop : Search {
+  bool encoding = false;
+
+  template <typename Admit>
+  std::vector<int> run_after(const std::vector<int>& slots, Admit admit, const Step& step,
+                             const Until& until) {
+    encoding = true;
+    const std::vector<int> verdicts = slots.empty() ? std::vector<int>() : admit();
+    for (size_t i = 0; i < verdicts.size(); ++i) beam(slots.at(i)).settle(verdicts[i]);
+    encoding = false;
+    return run(step, until);
+  }
+};
+
 // The arguments of Python's `Rows`.
-nb::dict frontier(Search& search) {
-  Rows& rows = search.frontier();
+nb::dict fields_of(Rows rows) {
   nb::dict fields;
   fields["top_k"] = rows.top_k;
   fields["attention"] = rows.attention;
@@ -18,16 +33,39 @@ nb::dict frontier(Search& search) {
   return fields;
 }
 
-std::vector<int> advance(Search& search, Array<const int32_t, 2> tokens,
-                         FloatArray<2> log_probabilities, std::optional<FloatArray<2>> attention) {
-  const size_t rows = tokens.shape(0);
-  require(log_probabilities.shape(0) == rows && log_probabilities.shape(1) == tokens.shape(1) &&
-              (!attention || attention->shape(0) == rows),
-          "the arrays of the candidates differ in shape");
-  return search.advance(
-      {size_of(tokens, 1), tokens.data(), log_probabilities.data(),
-       attention ? attention->data() : nullptr, attention ? size_of(*attention, 1) : 0},
-      rows);
+// `backend` is a session, or a Python object with `admit(arrivals)` and `step(**fields)`.
+std::vector<int> run(Loop& loop, nb::handle backend, nb::list arrivals, const Bell& bell,
+                     uint64_t rings, size_t ends, double seconds) {
+  const Until until{&bell, rings, ends, seconds};
+  loop.encoding = true;
+  std::vector<int> slots;
+  for (const nb::handle arrival : arrivals) slots.push_back(nb::cast<int>(arrival[0]));
+  if (nb::isinstance<NamedSession>(backend)) {
+    NamedSession& session = nb::cast<NamedSession&>(backend);
+    std::vector<Arrival> given = session.read(arrivals);
+    const nb::gil_scoped_release release;
+    const Team::Member working(session.team());
+    return loop.run_after(
+        slots, [&] { return session.admit(std::move(given)); },
+        [&](const Rows& rows) { return session.step(rows); }, until);
+  }
+  std::tuple<Array<const int32_t, 2>, FloatArray<2>, std::optional<FloatArray<2>>> kept;
+  const auto step = [&](const Rows& rows) -> Candidates {
+    kept = nb::cast<decltype(kept)>(backend.attr("step")(**fields_of(rows)));
+    const auto& [tokens, log_probabilities, attention] = kept;
+    const size_t count = rows.count();
+    require(tokens.shape(0) == count && log_probabilities.shape(0) == count &&
+                log_probabilities.shape(1) == tokens.shape(1) &&
+                (!attention || attention->shape(0) == count),
+            "the candidates do not answer the frontier");
+    return {size_of(tokens, 1), tokens.data(), log_probabilities.data(),
+            attention ? attention->data() : nullptr, attention ? size_of(*attention, 1) : 0};
+  };
+  const auto admit = [&] {
+    using Verdicts = std::optional<std::vector<int>>;
+    return nb::cast<Verdicts>(backend.attr("admit")(arrivals)).value_or(std::vector<int>());
+  };
+  return loop.run_after(slots, admit, step, until);
 }
 
 nb::object attention_of(const DecodedHypothesis& hypothesis, const SearchSettings& s) {
@@ -37,7 +75,7 @@ nb::object attention_of(const DecodedHypothesis& hypothesis, const SearchSetting
 }
 
 // For each, the fields of Python's `DecodedHypothesis`.
-nb::list hypotheses(Search& search, int slot) {
+nb::list hypotheses(Loop& search, int slot) {
   const Beam& beam = search.beam(slot);
   nb::list all;
   for (const DecodedHypothesis& hypothesis : beam.hypotheses()) {
@@ -50,7 +88,7 @@ nb::list hypotheses(Search& search, int slot) {
   return all;
 }
 
-nb::tuple take_certain(Search& search, int slot) {
+nb::tuple take_certain(Loop& search, int slot) {
   Beam& beam = search.beam(slot);
   const DecodedHypothesis hypothesis = beam.take_certain();
   return nb::make_tuple(hypothesis.tokens, attention_of(hypothesis, beam.settings()));
@@ -83,12 +121,19 @@ void bind_search(nb::module_& module) {
       .def_prop_ro("replays", &SearchSettings::replays)
       .def_ro("min_length", &SearchSettings::min_length)
       .def_ro("max_length", &SearchSettings::max_length);
-  nb::class_<Search>(module, "Search")
+  nb::class_<Bell>(module, "Bell")
       .def(nb::init<>())
-      .def("add", &Search::add)
-      .def("remove", &Search::remove)
-      .def("frontier", frontier)
-      .def("advance", advance, "tokens"_a, "log_probabilities"_a, "attention"_a.none())
+      .def("ring", [](Bell& bell) { ++bell.rings; })
+      .def_prop_ro("rings", [](const Bell& bell) { return bell.rings.load(); });
+  nb::class_<Loop>(module, "Search")
+      .def(nb::init<>())
+      .def("add", &Loop::add, "slot"_a, "settings"_a, "request"_a = 0, "streamed"_a = false)
+      .def("remove", &Loop::remove)
+      .def("run", run, "backend"_a, "arrivals"_a, "bell"_a, "rings"_a, "ends"_a, "seconds"_a)
+      .def_ro("encoding", &Loop::encoding)
+      .def_prop_ro("steps", &Loop::steps)
+      .def_prop_ro("rows", &Loop::rows)
+      .def("verdict", [](Loop& loop, int slot) { return loop.beam(slot).verdict(); })
       .def("hypotheses", hypotheses)
       .def("take_certain", take_certain);
 }

@@ -1,12 +1,14 @@
 #include "runtime/matrix.h"
 
-#include <chrono>
 #include <cstring>
 
 #include "require.h"
 #include "simd/dispatch.h"
 
 namespace rnnserve {
+
+// A helper takes about this many words of weights at a time.
+constexpr size_t kPartWords = 1 << 15;
 
 // Activations are bytes of up to 255, and 255 * 128 is less than 2^15.
 static bool fit_a_short_sum(std::initializer_list<int> weights) {
@@ -74,16 +76,30 @@ uint32_t* Matrix::column(int output) const {
   return words_[0] + size_t(output / panel_) * depth_ * panel_ + output % panel_;
 }
 
-Matrix Matrix::subset(const std::vector<int32_t>& outputs) const {
+Buffer<uint32_t> Matrix::rows_of(const std::vector<int32_t>& outputs) const {
+  std::vector<bool> wanted(outputs_);
+  for (const int32_t output : outputs) {
+    require(output >= 0 && output < outputs_, "a token is outside the vocabulary");
+    wanted[output] = true;
+  }
+  Buffer<uint32_t> rows(outputs_, depth_);
+  for (int n = 0; n < outputs_; ++n) {
+    const uint32_t* from = column(n);
+    for (int k = 0; wanted[n] && k < depth_; ++k) rows[n][k] = from[size_t(k) * panel_];
+  }
+  return rows;
+}
+
+Matrix Matrix::subset(const std::vector<int32_t>& outputs, const Buffer<uint32_t>& rows) const {
   Matrix part(int8_, int(outputs.size()), inputs_);
   part.paired_ = paired_;
   for (int n = 0; n < part.outputs_; ++n) {
     const int source = outputs[n];
-    require(source >= 0 && source < outputs_, "a token is outside the vocabulary");
-    const uint32_t* from = column(source);
+    const uint32_t *from = rows[source], *next = rows[outputs[std::min(n + 2, part.outputs_ - 1)]];
     uint32_t* to = part.column(n);
-    for (size_t k = 0, end = size_t(depth_) * panel_, step = panel_; k < end; k += step) {
-      to[k] = from[k];
+    for (size_t k = 0, depth = depth_, step = panel_; k < depth; k += 16) {
+      __builtin_prefetch(next + k);
+      for (size_t i = k; i < std::min(k + 16, depth); ++i) to[i * step] = from[i];
     }
     part.bias_[0][n] = bias_[0][source];
     part.scales_[0][n] = scales_[0][source];
@@ -95,7 +111,6 @@ Matrix Matrix::subset(const std::vector<int32_t>& outputs) const {
 void Matrix::apply(const float* x, size_t x_stride, int rows, float* y, size_t y_stride,
                    Workspace& workspace) const {
   const Kernels& simd = kernels();
-  const Panels panels{words_[0], bias_[0], scales_[0], sums_[0], depth_, outputs_, paired_};
   Buffer<uint32_t>& quantised = workspace.quantised;
   if (int8_) {
     quantised.reserve(rows, depth_);
@@ -104,15 +119,26 @@ void Matrix::apply(const float* x, size_t x_stride, int rows, float* y, size_t y
       workspace.scales[0][r] = simd.quantise(x + r * x_stride, inputs_, quantised[r]);
     }
   }
-  const auto start = std::chrono::steady_clock::now();
-  if (int8_) {
-    simd.multiply_int8(panels, quantised[0], quantised.stride(), workspace.scales[0], rows, y,
-                       y_stride);
-  } else {
-    simd.multiply(panels, x, x_stride, rows, y, y_stride);
-  }
-  workspace.product_seconds +=
-      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  const auto multiply = [&](int first, int outputs) {
+    const Panels panels{column(first),    bias_[0] + first, scales_[0] + first,
+                        sums_[0] + first, depth_,           outputs,
+                        paired_};
+    if (int8_) {
+      simd.multiply_int8(panels, quantised[0], quantised.stride(), workspace.scales[0], rows,
+                         y + first, y_stride);
+    } else {
+      simd.multiply(panels, x, x_stride, rows, y + first, y_stride);
+    }
+  };
+  // Parts are whole panels, and a panel's sums are the same whoever computes them.
+  const int group = 4 * panel_, size = int((kPartWords / depth_ + group) / group * group);
+  const int parts = (outputs_ + size - 1) / size;
+  const auto multiply_part = [&](int part) {
+    multiply(part * size, std::min(size, outputs_ - part * size));
+  };
+  if (workspace.team && parts > 2) return workspace.team->share(parts, multiply_part);
+  if (!workspace.backwards) return multiply(0, outputs_);
+  for (int part = parts; part-- > 0;) multiply_part(part);
 }
 
 }  // namespace rnnserve

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "runtime/buffer.h"
+#include "runtime/team.h"
 
 namespace rnnserve {
 
@@ -12,7 +13,9 @@ struct Workspace {
   Buffer<uint32_t> quantised;
   Buffer<float> scales, embeddings, products;
   std::vector<int> missing;
-  double product_seconds = 0;  // spent in the multiply kernels so far
+  // Every other step reads each matrix from its end, where the last one left it in the cache.
+  bool backwards = false;
+  std::shared_ptr<Team> team;  // may be null
 };
 
 class Matrix {
@@ -21,8 +24,10 @@ class Matrix {
   Matrix(const float* weight, const float* bias, int outputs, int inputs);
   Matrix(const int8_t* weight, const float* scales, const float* bias, int outputs, int inputs);
 
-  // The layer that computes only the given outputs.
-  Matrix subset(const std::vector<int32_t>& outputs) const;
+  // These outputs' weights, a row each. A panel spreads one output over many cache lines.
+  Buffer<uint32_t> rows_of(const std::vector<int32_t>& outputs) const;
+  // The layer that computes only the given outputs, which `rows` must hold.
+  Matrix subset(const std::vector<int32_t>& outputs, const Buffer<uint32_t>& rows) const;
 
   void apply(const float* x, size_t x_stride, int rows, float* y, size_t y_stride,
              Workspace& workspace) const;

@@ -10,6 +10,8 @@ namespace rnnserve {
 
 // Logits are made and consumed this many rows at a time, while they are still in the cache.
 constexpr int kMostRows = 120;
+// A small layer is cheap to read again, so fewer rows keep its logits in the second-level cache.
+constexpr int kSmallLayer = 8192, kSmallLayerRows = 48;
 // With fewer rows than this, another pass over the weights costs more than skipping saves.
 constexpr int kLeastWave = 30;
 
@@ -59,6 +61,7 @@ Candidates Output::choose(const Rows& rows, const Batch& batch) {
   std::sort(order_.begin(), order_.end(),
             [this](int a, int b) { return std::pair(ranks_[a], a) < std::pair(ranks_[b], b); });
 
+  const int most = head_.vocabulary() <= kSmallLayer ? kSmallLayerRows : kMostRows;
   for (int next = 0; next < rows.count();) {
     wave_.clear();
     do {
@@ -67,7 +70,7 @@ Candidates Output::choose(const Rows& rows, const Batch& batch) {
     } while (next < rows.count() &&
              (int(wave_.size()) < kLeastWave || rows.count() - next < kLeastWave ||
               ranks_[order_[next]] == ranks_[order_[next - 1]]));
-    const int size = int(wave_.size()), blocks = (size + kMostRows - 1) / kMostRows;
+    const int size = int(wave_.size()), blocks = (size + most - 1) / most;
     for (int block = 0; block < blocks; ++block) {
       const int start = size * block / blocks, end = size * (block + 1) / blocks;
       evaluate(rows, batch, &wave_[start], end - start);

@@ -38,8 +38,12 @@ bool sizes_fit(const Instruction& i) {
     case Op::kAdd: return have_widths(i.inputs, {n, n});
     case Op::kLayerNorm:
       return i.constants_width == n && i.constants->rows() == 2 && have_widths(i.inputs, {n});
-    case Op::kGru: return have_widths(i.inputs, {3 * n, 3 * n, n});
-    case Op::kLstm: return have_widths(i.inputs, {4 * n, 4 * n, n});
+    case Op::kGru:
+      return have_widths(i.inputs, {3 * n, 3 * n, n}) ||
+             have_widths(i.inputs, {3 * n, 3 * n, n, 3 * n});
+    case Op::kLstm:
+      return have_widths(i.inputs, {4 * n, 4 * n, n}) ||
+             have_widths(i.inputs, {4 * n, 4 * n, n, 4 * n});
     case Op::kAttention: return i.inputs.size() == 1 && i.inputs[0].shared == i.outputs[0].shared;
     case Op::kFill: return i.constants_width == n && i.constants->rows() == 1;
     case Op::kScan: {
@@ -63,6 +67,19 @@ void check_all(const std::vector<Instruction>& instructions, const std::vector<i
   }
 }
 
+// Products and attention need evenly spaced rows, and no other instruction may write to a table.
+void find_borrowers(const std::vector<Instruction>& instructions, std::vector<bool>& offered,
+                    std::vector<bool>& barred) {
+  for (const Instruction& i : instructions) {
+    for (const View& y : i.outputs) (i.op == Op::kLookUp ? offered : barred)[y.buffer] = true;
+    if (i.op == Op::kLinear || i.op == Op::kAttention) barred[i.inputs[0].buffer] = true;
+    if (i.op != Op::kScan) continue;
+    (i.inputs[1].column ? barred : offered)[i.inputs[1].buffer] = true;
+    for (size_t s = 2; s < i.inputs.size(); ++s) barred[i.inputs[s].buffer] = true;
+    find_borrowers(i.body, offered, barred);
+  }
+}
+
 }  // namespace
 
 Program::Program(std::vector<int> widths, std::vector<Instruction> instructions,
@@ -72,6 +89,11 @@ Program::Program(std::vector<int> widths, std::vector<Instruction> instructions,
   check_all(this->instructions, widths);
   check(inputs);
   check(outputs);
+  std::vector<bool> barred(widths.size());
+  for (const View& state : inputs) barred[state.buffer] = true;
+  borrows.resize(widths.size());
+  find_borrowers(this->instructions, borrows, barred);
+  for (size_t i = 0; i < widths.size(); ++i) borrows[i] = borrows[i] && !barred[i];
 }
 
 void Program::check(const std::vector<View>& views) const { check_views(views, widths); }
@@ -82,10 +104,14 @@ Machine::Machine(std::shared_ptr<const Program> program, std::vector<Pool>& pool
       pools_(pools),
       workspace_(workspace),
       buffers_(program->widths.size()),
+      borrowed_(program->widths.size()),
       weights_(pools.size()) {}
 
 void Machine::reserve(int rows) {
-  for (size_t i = 0; i < buffers_.size(); ++i) buffers_[i].reserve(rows, program_->widths[i]);
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    buffers_[i].reserve(rows, program_->widths[i]);
+    if (program_->borrows[i]) borrowed_[i].assign(rows, buffers_[i][0]);
+  }
 }
 
 void Machine::run(const Batch& batch) {
@@ -105,7 +131,8 @@ void Machine::execute(const Instruction& i, const Batch& batch, int rows) {
   if (i.op == Op::kLookUp) {
     require(i.index <= batch.features.size(), "a sentence lacks one of the encoder's inputs");
     const auto& ids = i.index ? batch.features[i.index - 1] : batch.tokens;
-    i.table->look_up(ids.data(), rows, row(y, 0), stride(y), workspace_);
+    float** found = borrowed_[y.buffer].empty() ? nullptr : borrowed_[y.buffer].data();
+    i.table->look_up(ids.data(), rows, buffers_[y.buffer][0], stride(y), workspace_, found);
   } else if (i.op == Op::kPosition) {
     for (int r = 0; r < rows; ++r) {
       const int32_t position = std::min(batch.positions[r], i.table->tokens() - 1);
@@ -129,6 +156,7 @@ void Machine::execute_row(const Instruction& i, const Batch& batch, int index) {
   const int width = output.width, shared_index = output.shared ? index : batch.shared_row[index];
   float* y = row(output, index);
   const auto x = [&](int n) { return row(i.inputs[n], i.inputs[n].shared ? shared_index : index); };
+  const auto more = [&] { return i.inputs.size() > 3 ? x(3) : nullptr; };
   switch (i.op) {
     case Op::kCopy: std::copy_n(x(0), width, y); break;
     case Op::kFill: std::copy_n((*i.constants)[0], width, y); break;
@@ -138,8 +166,8 @@ void Machine::execute_row(const Instruction& i, const Batch& batch, int index) {
     case Op::kSigmoid: simd.sigmoid(x(0), width, y); break;
     case Op::kTanh: simd.tanh(x(0), width, y); break;
     case Op::kRelu: simd.relu(x(0), width, y); break;
-    case Op::kGru: simd.gru(x(0), x(1), x(2), width, y); break;
-    case Op::kLstm: simd.lstm(x(0), x(1), x(2), width, y, row(i.outputs[1], index)); break;
+    case Op::kGru: simd.gru(x(0), more(), x(1), x(2), width, y); break;
+    case Op::kLstm: simd.lstm(x(0), more(), x(1), x(2), width, y, row(i.outputs[1], index)); break;
     case Op::kMean: mean(i.inputs[0], output, batch, shared_index); break;
     case Op::kLayerNorm:
       simd.layer_norm(x(0), (*i.constants)[0], (*i.constants)[1], i.epsilon, width, y);
@@ -175,7 +203,11 @@ void Machine::scan(const Instruction& i, const Batch& batch) {
   for (int done = 0; done < positions; ++done) {
     const int t = i.backward ? positions - 1 - done : done;
     const int start = batch.starts[t], rows = batch.starts[t + 1] - start;
-    copy(i.inputs[0], start, i.inputs[1], 0, rows);
+    if (std::vector<float*>& position = borrowed_[i.inputs[1].buffer]; position.empty()) {
+      copy(i.inputs[0], start, i.inputs[1], 0, rows);
+    } else {
+      for (int r = 0; r < rows; ++r) position[r] = row(i.inputs[0], start + r);
+    }
     for (const Instruction& inner : i.body) execute(inner, batch, rows);
     for (int s = 0; s < states; ++s) copy(next_state[s], 0, state[s], 0, rows);
     copy(state[0], 0, i.outputs[0], start, rows);

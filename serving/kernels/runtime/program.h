@@ -36,7 +36,8 @@ enum class Op {
   kScan,  // the encoder's
 };
 
-// It runs over the rows of its first output. A scan's inputs are the sequence, then its body's
+// It runs over the rows of its first output. A cell's fourth input, if any, is added to its first.
+// A scan's inputs are the sequence, then its body's
 // input, states and next states; its outputs are the sequence of the first state.
 struct Instruction {
   Op op;
@@ -60,6 +61,8 @@ struct Program {
   void check(const std::vector<View>& views) const;
 
   std::vector<int> widths;  // by buffer
+  // By buffer: whether its rows may stay where they are, in a table or in a scan's sequence.
+  std::vector<bool> borrows;
   std::vector<Instruction> instructions;
   std::vector<View> inputs, outputs;
 };
@@ -83,7 +86,8 @@ class Machine {
   void run(const Batch& batch);
 
   float* row(const View& view, int index) const {
-    return buffers_[view.buffer][index] + view.column;
+    const std::vector<float*>& borrowed = borrowed_[view.buffer];
+    return (borrowed.empty() ? buffers_[view.buffer][index] : borrowed[index]) + view.column;
   }
   size_t stride(const View& view) const { return buffers_[view.buffer].stride(); }
   const float* weights(size_t pool, const Batch& batch, int index) const;
@@ -100,6 +104,7 @@ class Machine {
   std::vector<Pool>& pools_;
   Workspace& workspace_;
   std::vector<Buffer<float>> buffers_;
+  std::vector<std::vector<float*>> borrowed_;  // by buffer, then row
   struct Weights {
     Buffer<float> rows;
     bool shared = false;

@@ -18,13 +18,15 @@ static std::vector<Pool> make_pools(const Program& encoder, const std::vector<co
 
 Session::Session(std::shared_ptr<const Program> encoder, std::shared_ptr<const Program> step,
                  Head head, const std::vector<const float*>& vs,
-                 std::shared_ptr<const Shortlist> shortlist, int slots, int rows)
+                 std::shared_ptr<const Shortlist> shortlist, int slots, int rows,
+                 std::shared_ptr<Team> team)
     : most_rows_(rows),
       head_(std::move(head)),
       pools_(make_pools(*encoder, vs, slots)),
       encoder_(encoder, pools_, workspace_),
       step_(step, pools_, workspace_),
       output_(head_, step_, shortlist, slots, workspace_) {
+  workspace_.team = std::move(team);
   head_.check(*step, pools_.size());
   const size_t states = step->inputs.size(), first = 2 * pools_.size();
   require(rows > 0 && encoder->outputs.size() >= first + states && step->outputs.size() == states,
@@ -152,6 +154,7 @@ void Session::gather_states() {
 }
 
 Candidates Session::step(const Rows& rows) {
+  workspace_.backwards = !workspace_.backwards && rows.count() <= kGroup;
   plan(rows);
   gather_states();
   previous_positions_ = frontier_.positions;

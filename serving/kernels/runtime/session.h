@@ -17,10 +17,10 @@ struct Arrival {
 class Session {
  public:
   // The encoder gives each pool's keys and values, the states, and any scores of classes. The step
-  // takes states, and gives the next ones. Each pool's `v`, and `shortlist`, may be null.
+  // takes states, and gives the next ones. Each pool's `v`, `shortlist` and `team` may be null.
   Session(std::shared_ptr<const Program> encoder, std::shared_ptr<const Program> step, Head head,
           const std::vector<const float*>& vs, std::shared_ptr<const Shortlist> shortlist,
-          int slots, int rows);
+          int slots, int rows, std::shared_ptr<Team> team);
   Session(const Session&) = delete;
 
   // Returns each one's class, if the encoder has classes.
@@ -28,7 +28,7 @@ class Session {
   Candidates step(const Rows& rows);
   void release(int slot);
 
-  double product_seconds() const { return workspace_.product_seconds; }
+  Team* team() const { return workspace_.team.get(); }
 
  private:
   void pack(const std::vector<const Arrival*>& arrivals);

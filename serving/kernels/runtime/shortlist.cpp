@@ -4,9 +4,15 @@
 
 namespace rnnserve {
 
+static std::vector<int32_t> joined(std::vector<int32_t> first, const std::vector<int32_t>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
 Shortlist::Shortlist(std::shared_ptr<const Matrix> output, std::vector<int32_t> common,
                      std::vector<int32_t> offsets, std::vector<int32_t> targets)
     : output_(std::move(output)),
+      rows_(output_->rows_of(joined(common, targets))),
       common_(choose(std::move(common))),
       offsets_(std::move(offsets)),
       targets_(std::move(targets)) {
@@ -15,15 +21,12 @@ Shortlist::Shortlist(std::shared_ptr<const Matrix> output, std::vector<int32_t> 
               size_t(offsets_.back()) == targets_.size() &&
               std::is_sorted(offsets_.begin(), offsets_.end()),
           "a shortlist's offsets do not fit its targets");
-  for (const int32_t token : targets_) {
-    require(token >= 0 && token < output_->outputs(), "a token is outside the vocabulary");
-  }
 }
 
 Selection Shortlist::choose(std::vector<int32_t> tokens) const {
   std::sort(tokens.begin(), tokens.end());
   tokens.erase(std::unique(tokens.begin(), tokens.end()), tokens.end());
-  return {tokens, output_->subset(tokens)};
+  return {tokens, output_->subset(tokens, rows_)};
 }
 
 Selection Shortlist::own(const std::vector<int32_t>& source) const {

@@ -26,6 +26,7 @@ class Shortlist {
   Selection choose(std::vector<int32_t> tokens) const;
 
   std::shared_ptr<const Matrix> output_;
+  Buffer<uint32_t> rows_;
   Selection common_;
   std::vector<int32_t> offsets_, targets_;
 };

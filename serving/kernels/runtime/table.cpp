@@ -19,16 +19,17 @@ Table::Table(const float* embedding, int tokens, int width, std::shared_ptr<cons
 }
 
 void Table::look_up(const int32_t* tokens, int count, float* y, size_t y_stride,
-                    Workspace& workspace) {
+                    Workspace& workspace, float** found) {
   std::vector<int>& missing = workspace.missing;
   missing.clear();
   for (int r = 0; r < count; ++r) {
     require(tokens[r] >= 0 && tokens[r] < this->tokens(), "a token is outside the vocabulary");
-    const float* row = layer_ ? folded_rows_[tokens[r]].load() : embedding_[tokens[r]];
-    if (row) {
-      std::copy_n(row, width(), y + r * y_stride);
-    } else {
+    float* row = layer_ ? folded_rows_[tokens[r]].load() : embedding_[tokens[r]];
+    if (found) found[r] = row ? row : y + r * y_stride;
+    if (!row) {
       missing.push_back(r);
+    } else if (!found) {
+      std::copy_n(row, width(), y + r * y_stride);
     }
   }
   if (missing.empty()) return;
@@ -44,7 +45,7 @@ void Table::look_up(const int32_t* tokens, int count, float* y, size_t y_stride,
   const std::lock_guard<std::mutex> lock(writing_);
   for (size_t i = 0; i < missing.size(); ++i) {
     std::copy_n(products[i], width(), y + missing[i] * y_stride);
-    std::atomic<const float*>& row = folded_rows_[tokens[missing[i]]];
+    std::atomic<float*>& row = folded_rows_[tokens[missing[i]]];
     if (!row.load() && used_ < folded_.rows()) {
       std::copy_n(products[i], width(), folded_[used_]);
       row.store(folded_[used_++]);

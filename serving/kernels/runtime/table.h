@@ -15,8 +15,9 @@ class Table {
  public:
   Table(const float* embedding, int tokens, int width, std::shared_ptr<const Matrix> layer);
 
-  // Safe from several threads.
-  void look_up(const int32_t* tokens, int count, float* y, size_t y_stride, Workspace& workspace);
+  // Safe from several threads. With `found`, it says where each row is and copies as few as it can.
+  void look_up(const int32_t* tokens, int count, float* y, size_t y_stride, Workspace& workspace,
+               float** found = nullptr);
 
   int tokens() const { return int(embedding_.rows()); }
   int width() const { return layer_ ? layer_->outputs() : embedding_width_; }
@@ -25,7 +26,7 @@ class Table {
   Buffer<float> embedding_, folded_;
   int embedding_width_;
   std::shared_ptr<const Matrix> layer_;
-  std::vector<std::atomic<const float*>> folded_rows_;  // by token; null until computed
+  std::vector<std::atomic<float*>> folded_rows_;  // by token; null until computed
   size_t used_ = 0;
   std::mutex writing_;
 };

@@ -281,7 +281,13 @@ std::vector<DecodedHypothesis> Beam::hypotheses() const {
   return hypotheses;
 }
 
-DecodedHypothesis Beam::take_certain() {
+void Beam::settle(int verdict) {
+  if (!verdict || !settings_.forced.empty()) return;
+  verdict_ = verdict;
+  live_.clear();
+}
+
+int Beam::certain_node() const {
   // Of the finished hypotheses only the best can win; of the live ones, any that can finish.
   int shared = finished_.empty() ? -1 : finished_[0].node;
   for (const Live& live : live_) {
@@ -293,8 +299,12 @@ DecodedHypothesis Beam::take_certain() {
       later = nodes_[later].parent;
     }
   }
+  return shared;
+}
+
+DecodedHypothesis Beam::take_certain() {
   const int before = certain_;
-  certain_ = std::max(shared, certain_);
+  certain_ = std::max(certain_node(), certain_);
   return trace(certain_, before);
 }
 

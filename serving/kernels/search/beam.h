@@ -75,6 +75,11 @@ class Beam {
   // The tokens that have become certain to start the best hypothesis since the last call.
   DecodedHypothesis take_certain();
 
+  bool has_certain() const { return certain_node() > certain_; }
+  // The encoder's class. Any but 0 ends the search before it starts, unless tokens are forced.
+  void settle(int verdict);
+  int verdict() const { return verdict_; }
+
   bool done() const { return live_.empty() && replays_.empty(); }
   bool sampling() const { return settings_.temperature > 0; }
   bool forcing() const { return !live_.empty() && size_t(length_) < settings_.forced.size(); }
@@ -120,6 +125,7 @@ class Beam {
   int keep_attention(const Candidates& candidates, size_t row);
   void collect(int node, const History& history, size_t place);
   bool reads_attention() const;
+  int certain_node() const;
   bool rule_stops() const;
   bool can_finish(int node) const;
   int cut(int node) const { return nodes_[node].ends ? nodes_[node].first_end : node; }
@@ -130,7 +136,7 @@ class Beam {
 
   int slot_;
   SearchSettings settings_;
-  int length_ = 0, first_row_ = 0, certain_ = 0, finished_count_ = 0;
+  int length_ = 0, first_row_ = 0, certain_ = 0, finished_count_ = 0, verdict_ = 0;
   bool best_ended_ = false;
   std::vector<Node> nodes_;
   std::vector<Live> live_, previous_;

@@ -1,39 +1,41 @@
 #include "search/search.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "require.h"
 
 namespace rnnserve {
 
-std::vector<Beam>::iterator Search::find(int slot) {
-  return std::find_if(beams_.begin(), beams_.end(), [slot](auto& b) { return b.slot() == slot; });
+std::vector<Search::Entry>::iterator Search::find(int slot) {
+  return std::find_if(entries_.begin(), entries_.end(),
+                      [slot](auto& e) { return e.beam.slot() == slot; });
 }
 
-void Search::add(int slot, SearchSettings settings) {
-  require(find(slot) == beams_.end(), "the slot is in use");
-  beams_.emplace_back(slot, std::move(settings));
-  awaiting_ = false;
-}
-
-void Search::remove(int slot) {
-  if (const auto found = find(slot); found != beams_.end()) beams_.erase(found);
-}
-
-Beam& Search::beam(int slot) {
+Search::Entry& Search::entry(int slot) {
   const auto found = find(slot);
-  require(found != beams_.end(), "the slot holds no sentence");
+  require(found != entries_.end(), "the slot holds no sentence");
   return *found;
 }
 
-Rows& Search::frontier() {
+void Search::add(int slot, SearchSettings settings, uint64_t request, bool streamed) {
+  require(find(slot) == entries_.end(), "the slot is in use");
+  entries_.push_back({Beam(slot, std::move(settings)), request, streamed});
+}
+
+void Search::remove(int slot) {
+  if (const auto found = find(slot); found != entries_.end()) entries_.erase(found);
+}
+
+const Rows& Search::frontier() {
   Rows& rows = frontier_;
   rows.each_column([](const char*, auto& column) { column.clear(); });
   rows.top_k = 1;
   rows.attention = false;
   rows.penalty_offsets.push_back(0);
   bool forcing = false, sampling = false;
-  for (Beam& beam : beams_) {
+  for (auto& [beam, request, streamed] : entries_) {
+    if (beam.done()) continue;
     beam.add_rows(rows);
     forcing |= beam.forcing();
     sampling |= beam.sampling();
@@ -42,18 +44,37 @@ Rows& Search::frontier() {
   if (rows.penalty_tokens.empty()) rows.penalty_offsets.clear();
   if (!sampling) rows.temperatures.clear(), rows.seeds.clear();
   if (rows.top_k == 1) rows.totals.clear(), rows.stop_tokens.clear();
-  awaiting_ = true;
   return frontier_;
 }
 
-std::vector<int> Search::advance(const Candidates& candidates, size_t rows) {
-  require(awaiting_ && rows == frontier_.slots.size() && candidates.top_k >= frontier_.top_k,
-          "the candidates do not answer the frontier");
-  awaiting_ = false;
+bool Search::is_running(uint64_t request) const {
+  const auto runs = [request](const Entry& e) { return e.request == request && !e.beam.done(); };
+  return std::any_of(entries_.begin(), entries_.end(), runs);
+}
+
+std::vector<int> Search::run(const Step& step, const Until& until) {
+  using Clock = std::chrono::steady_clock;
+  const auto start = Clock::now();
   std::vector<int> done;
-  for (Beam& beam : beams_) {
-    if (!beam.done()) beam.advance(candidates);
-    if (beam.done()) done.push_back(beam.slot());
+  for (bool news = false; !news;) {
+    if (const Rows& rows = frontier(); rows.count()) {
+      const Candidates candidates = step(rows);
+      require(candidates.top_k >= rows.top_k, "the candidates do not answer the frontier");
+      for (Entry& each : entries_) {
+        if (!each.beam.done()) each.beam.advance(candidates);
+      }
+      ++steps_;
+      rows_ += rows.count();
+    }
+    done.clear();
+    for (const auto& [beam, request, streamed] : entries_) {
+      if (beam.done()) done.push_back(beam.slot());
+      news =
+          news || (beam.done() ? streamed || !is_running(request) : streamed && beam.has_certain());
+    }
+    news = news || done.size() >= std::min(until.ends, entries_.size()) ||
+           until.bell->rings != until.rings ||
+           std::chrono::duration<double>(Clock::now() - start).count() >= until.seconds;
   }
   return done;
 }

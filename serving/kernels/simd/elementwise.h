@@ -64,21 +64,26 @@ void layer_norm(const float* x, const float* gain, const float* bias, float epsi
   }
 }
 
-void gru(const float* from_input, const float* from_state, const float* h, int width,
-         float* next_h) {
+RNNSERVE_INLINE Floats input_term(const float* from_input, const float* more, int at) {
+  return more ? load(from_input + at) + load(more + at) : load(from_input + at);
+}
+
+void gru(const float* from_input, const float* more, const float* from_state, const float* h,
+         int width, float* next_h) {
   for (int i = 0; i < width; i += kLanes) {
-    const float *x = from_input + i, *s = from_state + i;
-    const Floats reset = sigmoid(load(x) + load(s));
-    const Floats update = sigmoid(load(x + width) + load(s + width));
-    const Floats fresh = tanh(fma(reset, load(s + 2 * width), load(x + 2 * width)));
+    const float* s = from_state + i;
+    const auto x = [&](int gate) { return input_term(from_input, more, gate * width + i); };
+    const Floats reset = sigmoid(x(0) + load(s));
+    const Floats update = sigmoid(x(1) + load(s + width));
+    const Floats fresh = tanh(fma(reset, load(s + 2 * width), x(2)));
     store(next_h + i, fma(update, load(h + i) - fresh, fresh));
   }
 }
 
-void lstm(const float* from_input, const float* from_state, const float* c, int width,
-          float* next_h, float* next_c) {
+void lstm(const float* from_input, const float* more, const float* from_state, const float* c,
+          int width, float* next_h, float* next_c) {
   const auto gate = [&](int index, int i) {
-    return load(from_input + index * width + i) + load(from_state + index * width + i);
+    return input_term(from_input, more, index * width + i) + load(from_state + index * width + i);
   };
   // Two loops, because one chain of both halves is too long for the CPU to overlap iterations.
   for (int i = 0; i < width; i += kLanes) {

@@ -60,10 +60,11 @@ struct Kernels {
   void (*relu)(const float* x, int width, float* y);
   void (*layer_norm)(const float* x, const float* gain, const float* bias, float epsilon, int width,
                      float* y);
-  void (*gru)(const float* from_input, const float* from_state, const float* h, int width,
-              float* next_h);
-  void (*lstm)(const float* from_input, const float* from_state, const float* c, int width,
-               float* next_h, float* next_c);
+  // `more`, which may be null, is added to `from_input`.
+  void (*gru)(const float* from_input, const float* more, const float* from_state, const float* h,
+              int width, float* next_h);
+  void (*lstm)(const float* from_input, const float* more, const float* from_state, const float* c,
+               int width, float* next_h, float* next_c);
 
   // y = exp(2x), the operand of Scoring::kFactored. False if any x is out of that form's range.
   bool (*factor)(const float* x, int width, float* y);

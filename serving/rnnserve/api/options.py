@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Annotated, Any
 
 import msgspec
@@ -81,4 +82,14 @@ def merge_options(options: Options | None, fields: Mapping[str, Any]) -> Options
         raise InputError(f"options must be an Options, not {type(options).__name__}.")
     if not fields:
         return options
+    if all(type(value) in (int, float, bool) for value in fields.values()) and not options.prefix:
+        return _merged_before(options, **fields)
+    return _merged(options, **fields)
+
+
+def _merged(options: Options, /, **fields: Any) -> Options:
     return replace(options, **{name: convert_option(name, value) for name, value in fields.items()})
+
+
+# Callers repeat a few sets of options, and checking one costs as much as tokenising.
+_merged_before = lru_cache(maxsize=256, typed=True)(_merged)

@@ -8,24 +8,30 @@ import time
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
-from functools import partial
+from functools import lru_cache, partial
 
 import msgspec
 
 from rnnserve.api.errors import DeadlineError, EngineError, InputError, UnavailableError
 from rnnserve.api.limits import Limits
+from rnnserve.api.options import Options
 from rnnserve.backends.choice import GPU_BACKENDS, open_backends
 from rnnserve.backends.contract import Backend
+from rnnserve.backends.native.executor import CpuBackend
 from rnnserve.backends.probes import check_probes
+from rnnserve.bundle.manifest import Decoding
 from rnnserve.bundle.reader import Bundle
-from rnnserve.engine.request import Allowance, Request
+from rnnserve.compiled import _kernels
+from rnnserve.engine.request import Allowance, Cost, Request, cost_of
 from rnnserve.engine.scheduler import Scheduler
 from rnnserve.engine.search import Decoded, Load, OnProgress, Sentence, search_settings
-from rnnserve.engine.worker import Worker
+from rnnserve.engine.worker import Bypass, Worker
 
 _log = logging.getLogger(__name__)
 
 MOST_THREADS = 1024
+
+_Plan = tuple[_kernels.SearchSettings, Cost]
 
 _resuming = threading.Lock()
 os.register_at_fork(
@@ -52,6 +58,7 @@ class Engine:
             max_batch=min(limits.max_batch, most.slots),
         )
         self._decoding = bundle.manifest.decoding
+        self._usual_plan = lru_cache(1024)(partial(_plan_by_length, self._decoding, self.limits))
         self._capacity = msgspec.structs.replace(most, slots=self.limits.max_batch)
         self._open = partial(
             open_backends, bundle, backend, self._capacity, threads or usable_cores()
@@ -60,6 +67,7 @@ class Engine:
         check_probes(backends[0], bundle)
         self.backend_name = backends[0].name
         self.threads = len(backends)
+        self._bypass = Bypass(backends[0]) if type(backends[0]) is CpuBackend else None
         self._start(backends)
 
     def _start(self, backends: Sequence[Backend]) -> None:
@@ -114,7 +122,7 @@ class Engine:
                     self._resume_after_fork()
         request = Request(deadline, on_progress, allowance)
         for sentence in sentences:
-            request.add(sentence, search_settings(sentence, self._decoding, self.limits))
+            request.add(sentence, *self._plan(sentence))
         future = request.future
         if not sentences:
             future.set_result([])
@@ -127,17 +135,39 @@ class Engine:
             future.add_done_callback(partial(_withdraw, self._scheduler, weakref.ref(request)))
         return future
 
+    def decode_here(self, sentence: Sentence) -> Decoded | None:
+        """On this thread, if the engine is idle. Otherwise None, and the sentence must queue."""
+        scheduler = self._scheduler
+        if self._bypass is None or scheduler.waiting or scheduler.running or scheduler.closed:
+            return None
+        return self._bypass.decode(sentence, self._plan(sentence)[0])
+
+    def _plan(self, sentence: Sentence) -> _Plan:
+        source, options, forced, _ = sentence
+        if forced or options.temperature or options.prefix:
+            return _plan(self._decoding, self.limits, sentence)
+        return self._usual_plan(options, len(source))
+
     def load(self) -> Load:
         return Load(
             self._scheduler.waiting,
             self._scheduler.running,
-            sum(worker.steps for worker in self.workers),
-            sum(worker.rows for worker in self.workers),
+            sum(worker.search.steps for worker in self.workers),
+            sum(worker.search.rows for worker in self.workers),
         )
 
     def close(self) -> None:
         """Fails whatever is unfinished, and waits for the threads."""
         self._stop()
+
+
+def _plan(decoding: Decoding, limits: Limits, sentence: Sentence) -> _Plan:
+    settings = search_settings(sentence, decoding, limits)
+    return settings, cost_of(sentence, settings)
+
+
+def _plan_by_length(decoding: Decoding, limits: Limits, options: Options, length: int) -> _Plan:
+    return _plan(decoding, limits, Sentence(range(length), options))
 
 
 def _withdraw(scheduler: Scheduler, request: weakref.ref[Request], _: object) -> None:

@@ -132,6 +132,7 @@ class Request:
         self.deadline = math.inf if deadline is None else deadline
         self.start_by = allowance.start_by if allowance else math.inf
         self.over = False  # the future is done; cheaper to read than its state
+        self.is_large = False
         self.on_progress = on_progress
         self.submitted = time.monotonic()
         self.waiting: deque[Task] = deque()
@@ -144,21 +145,21 @@ class Request:
         self._lock = threading.Lock()
 
     @property
-    def is_large(self) -> bool:
-        return self._work > _SMALL_WORK or self._search_bytes > _SMALL_BYTES
+    def is_complete(self) -> bool:
+        return len(self._results) == self._size
 
     @property
     def has_started(self) -> bool:
         return len(self.waiting) < self._size
 
-    def add(self, sentence: Sentence, settings: _kernels.SearchSettings) -> None:
-        cost = cost_of(sentence, settings)
+    def add(self, sentence: Sentence, settings: _kernels.SearchSettings, cost: Cost) -> None:
         self.waiting.append(Task(self, self._size, sentence, settings, settings.rows, cost))
         self._size += 1
         self._work += cost.work
         self._search_bytes += cost.search_bytes
         self._search_peak = max(self._search_peak, cost.search_bytes)
         self._count_tokens(cost, cost.tokens)
+        self.is_large = self._work > _SMALL_WORK or self._search_bytes > _SMALL_BYTES
 
     def reserve(self, workers: int) -> None:
         """Holds the memory that all of the sentences are expected to need."""
@@ -176,7 +177,7 @@ class Request:
             except RnnserveError as error:  # the output is far longer than expected
                 self.fail(error)
         self._results[task.index] = decoded
-        if len(self._results) == self._size:
+        if self.is_complete:
             with contextlib.suppress(InvalidStateError):
                 self.future.set_result([self._results[i] for i in range(self._size)])
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from rnnserve.api.errors import OverloadedError, UnavailableError
 from rnnserve.bundle.manifest import Capacity
+from rnnserve.compiled import _kernels
 from rnnserve.engine.request import REQUEST_BYTES, REQUEST_WORK, Request, Task
 
 # Source tokens encoded in one turn of a loop, so that arrivals do not stall running sentences.
@@ -41,12 +42,17 @@ class Batch:
         self._slots, self._rows = capacity.slots, capacity.rows
         self.sentences = self.rows = 0
         self.encoder_debt = 0  # tokens that large requests have had encoded ahead of their pace
+        self.is_paced = False  # sentences that have a place wait only for the encoder's next turn
         self._large = _Sum()
         self._by_request: dict[Request, _Sum] = {}  # the large ones
 
     @property
     def has_small(self) -> bool:
         return self.sentences > self._large.sentences
+
+    @property
+    def is_half_empty(self) -> bool:
+        return 2 * self.sentences <= self._slots and 2 * self.rows <= self._rows
 
     def count(self, task: Task, sign: int) -> None:
         """`sign` is 1 as the sentence joins, and -1 as it leaves."""
@@ -85,13 +91,14 @@ class Scheduler:
     def __init__(self, max_queue: int, workers: int = 1) -> None:
         self._max_queue, self._workers = max_queue, workers
         self._lock = threading.Lock()
-        self._arrived = threading.Condition(self._lock)
+        self._sleepers: list[threading.Lock] = []  # each held, until its worker is to wake
         self._drained = threading.Condition(self._lock)
         # Those with waiting sentences, in order, each with its number in the one line.
         self._small: dict[Request, int] = {}
         self._large: dict[Request, int] = {}
         self._deadlines: list[tuple[float, int, Request]] = []
         self._numbers = itertools.count()
+        self.bell = _kernels.Bell()  # rung when the workers have something new to look at
         self.waiting = 0
         self.running = 0
         self.closed = False
@@ -113,22 +120,48 @@ class Scheduler:
             for moment in (request.deadline, request.start_by):
                 if moment < math.inf:
                     heapq.heappush(self._deadlines, (moment, next(self._numbers), request))
-            self._arrived.notify(count)
+            self.bell.ring()
+            self._wake(count)
+
+    def wait_for_work(self) -> None:
+        with self._lock:
+            if self.waiting or self.closed:
+                return
+            self._deadlines.clear()
+            self._sleepers.append(sleeper := threading.Lock())
+            sleeper.acquire()
+        sleeper.acquire()
 
     def admit(self, batch: Batch) -> list[Task]:
-        """Counts into the batch the sentences that should start now. An empty one waits."""
-        if batch.sentences and not self.waiting:
+        """Counts into the batch the sentences that should start now."""
+        if not self.waiting:
             return []
         with self._lock:
-            while not (batch.sentences or self.waiting or self.closed):
-                self._deadlines.clear()
-                self._arrived.wait()
             tasks = self._take(batch, -(-(self.waiting + self.running) // self._workers))
             if tasks:
                 self._drained.notify_all()
             if self.waiting:
-                self._arrived.notify()
+                self._wake(1)
             return tasks
+
+    def ends_awaited(self, batch: Batch) -> int:
+        """How many running sentences must end before there is more to admit. Zero is any step.
+
+        A large request's sentences are admitted half a batch at a time, since the encoder is far
+        quicker on many.
+        """
+        if not self.waiting:
+            return batch.sentences
+        if batch.has_small and self._large:  # those are paced step by step
+            return 0
+        if self._small:
+            return 0 if batch.is_paced else 1
+        return 0 if batch.is_paced and batch.is_half_empty else -(-batch.sentences // 2)
+
+    def next_deadline(self) -> float:
+        """Of any waiting request, or earlier."""
+        first = self._deadlines[:1]
+        return first[0][0] if first else math.inf
 
     def release(self, count: int) -> None:
         with self._lock:
@@ -137,6 +170,8 @@ class Scheduler:
     def withdraw(self, request: Request) -> None:
         """Forgets the request's waiting sentences. Workers drop its running ones."""
         request.over = True
+        if not request.is_complete:
+            self.bell.ring()
         if not request.waiting:
             return
         with self._lock:
@@ -163,9 +198,15 @@ class Scheduler:
         """Wakes every thread, and returns the requests that were still waiting."""
         with self._lock:
             self.closed = True
-            self._arrived.notify_all()
+            self.bell.ring()
+            self._wake(len(self._sleepers))
             self._drained.notify_all()
             return [*self._small, *self._large]
+
+    def _wake(self, count: int) -> None:
+        """The last to fall asleep goes first, since its core still has the weights at hand."""
+        for _ in range(min(count, len(self._sleepers))):
+            self._sleepers.pop().release()
 
     def _line(self, request: Request) -> dict[Request, int]:
         return self._large if request.is_large else self._small
@@ -181,14 +222,17 @@ class Scheduler:
 
     def _take(self, batch: Batch, share: int) -> list[Task]:
         tasks: list[Task] = []
-        tokens = 0
+        tokens, batch.is_paced = 0, False
         batch.encoder_debt = max(batch.encoder_debt - _PACED_TOKENS, 0) if batch.has_small else 0
         with_large = batch.encoder_debt < _PACED_TOKENS
         while batch.sentences < share and (request := self._next(batch, with_large)):
             task = request.waiting[0]
             tokens += len(task.sentence.source)
             # Nothing overtakes a sentence that does not fit yet, so a wide beam gets its turn.
-            if not batch.has_place_for(task) or (tasks and tokens > ENCODER_BUDGET):
+            if not batch.has_place_for(task):
+                break
+            if tasks and tokens > ENCODER_BUDGET:
+                batch.is_paced = True
                 break
             tasks.append(request.waiting.popleft())
             batch.count(task, 1)

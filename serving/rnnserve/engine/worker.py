@@ -1,42 +1,63 @@
-"""One thread's decoding loop. Sentences join and leave at every step."""
+"""What a thread does around the native decoding loop. Sentences join between any two steps."""
 
 import logging
+import threading
 import time
+from collections.abc import Sequence
+from typing import Any
 
 from rnnserve.api.errors import DeadlineError, EngineError, OverloadedError
-from rnnserve.backends.contract import Arrival, Backend, Rows
+from rnnserve.backends.contract import Arrival, Backend, Candidates, Rows
+from rnnserve.backends.native.executor import CpuBackend
 from rnnserve.bundle.manifest import Capacity
 from rnnserve.compiled import _kernels
 from rnnserve.engine.request import Task
 from rnnserve.engine.scheduler import Batch, Scheduler
-from rnnserve.engine.search import Decoded, DecodedHypothesis, Progress
+from rnnserve.engine.search import Decoded, DecodedHypothesis, Progress, Sentence
 
 _log = logging.getLogger(__name__)
 
 # So many failures in a row mean that the back end itself is broken, as after a device fault.
 _FAILURES_TO_DIE = 5
+_SIGNAL_SECONDS = 0.1  # how long a caller's thread may miss Ctrl-C
+
+
+class _PythonBackend:
+    """As the native loop calls it."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def admit(self, arrivals: Sequence[Arrival]) -> Sequence[int] | None:
+        return self._backend.admit(arrivals)
+
+    def step(self, **rows: Any) -> Candidates:
+        return self._backend.step(Rows(**rows))
 
 
 class Worker:
     def __init__(self, backend: Backend, scheduler: Scheduler, capacity: Capacity) -> None:
         self.backend = backend
+        self.search = _kernels.Search()
+        self._driven = backend.session if type(backend) is CpuBackend else _PythonBackend(backend)
         self._scheduler = scheduler
-        self._search = _kernels.Search()
         self._free_slots = list(reversed(range(capacity.slots)))
         self._batch = Batch(capacity)
         self._running: dict[int, Task] = {}  # by slot
         self._streamed: set[int] = set()
         self._failures = 0
-        self.steps = 0
-        self.rows = 0
 
     def turn(self) -> None:
-        """Advance every running sentence by one token, first waiting for one if there is none."""
+        """Admit what can start, first waiting if nothing runs, and decode until there is news."""
+        scheduler = self._scheduler
+        rings = scheduler.bell.rings  # first, so that nothing after this is missed
         self._drop_unwanted()
-        if tasks := self._scheduler.admit(self._batch):
-            self._admit(tasks)
-        if self._running:
-            self._step()
+        if not self._running:
+            scheduler.wait_for_work()
+            rings = scheduler.bell.rings
+        arrivals = self._place(scheduler.admit(self._batch))
+        if self._running and not scheduler.closed:
+            self._decode(arrivals, rings)
 
     def fail_all(self, error: Exception) -> None:
         self._fail(list(self._running), error)
@@ -54,39 +75,32 @@ class Worker:
         if unwanted := [slot for slot, task in self._running.items() if task.request.over]:
             self._release(unwanted)
 
-    def _admit(self, tasks: list[Task]) -> None:
+    def _place(self, tasks: list[Task]) -> list[Arrival]:
         now = time.monotonic()
         arrivals: list[Arrival] = []
         for task in tasks:
-            slot = self._free_slots.pop()
+            slot, is_streamed = self._free_slots.pop(), task.request.on_progress is not None
             task.started = now
             self._running[slot] = task
-            self._search.add(slot, task.settings)
-            if task.request.on_progress is not None:
+            self.search.add(slot, task.settings, id(task.request), is_streamed)
+            if is_streamed:
                 self._streamed.add(slot)
             source, _, forced, inputs = task.sentence
             arrivals.append(Arrival(slot, source, bool(forced), inputs))
-        try:
-            verdicts = self.backend.admit(arrivals) or ()
-        except Exception as error:
-            self._survive(error, [arrival.slot for arrival in arrivals])
-            return
-        for task, arrival, verdict in zip(tasks, arrivals, verdicts, strict=False):
-            if verdict and not task.sentence.forced:
-                self._release([arrival.slot])
-                times = now - task.request.submitted, time.monotonic() - now
-                task.request.complete(task, Decoded([], *times, verdict))
+        return arrivals
 
-    def _step(self) -> None:
-        rows = Rows(**self._search.frontier())
+    def _decode(self, arrivals: list[Arrival], rings: int) -> None:
+        scheduler, search = self._scheduler, self.search
+        deadlines = [task.request.deadline for task in self._running.values()]
+        seconds = min(scheduler.next_deadline(), *deadlines) - time.monotonic()
+        ends = scheduler.ends_awaited(self._batch)
         try:
-            finished = self._search.advance(*self.backend.step(rows))
+            finished = search.run(self._driven, arrivals, scheduler.bell, rings, ends, seconds)
         except Exception as error:
-            self._survive(error, list(self._running))
+            slots = [arrival.slot for arrival in arrivals] if search.encoding else self._running
+            self._survive(error, list(slots))
             return
         self._failures = 0
-        self.steps += 1
-        self.rows += len(rows.slots)
         for slot in self._streamed:
             self._report(slot, slot in finished)
         if finished:
@@ -96,7 +110,7 @@ class Worker:
         task = self._running[slot]
         if task.sentence.options.replace_unknown and task.settings.replays and not done:
             return  # its text depends on weights that come only at the end
-        tokens, attention = self._search.take_certain(slot)
+        tokens, attention = self.search.take_certain(slot)
         if (tokens or done) and task.request.on_progress is not None:
             try:
                 task.request.on_progress(Progress(task.index, tokens, attention, done))
@@ -105,17 +119,17 @@ class Worker:
 
     def _deliver(self, slots: list[int]) -> None:
         now = time.monotonic()
-        results = [(self._running[slot], self._search.hypotheses(slot)) for slot in slots]
+        results = []
+        for slot in slots:
+            task = self._running[slot]
+            waited, ran = task.started - task.request.submitted, now - task.started
+            results.append((task, _decoded(self.search, slot, waited, ran)))
         self._release(slots)
-        for task, hypotheses in results:
-            request = task.request
-            if hypotheses:
-                times = task.started - request.submitted, now - task.started
-                request.complete(
-                    task, Decoded(list(map(DecodedHypothesis._make, hypotheses)), *times)
-                )
+        for task, decoded in results:
+            if decoded:
+                task.request.complete(task, decoded)
             else:
-                request.fail(EngineError("the model gave numbers that are not finite."))
+                task.request.fail(EngineError("the model gave numbers that are not finite."))
 
     def _survive(self, error: Exception, slots: list[int]) -> None:
         self._failures += 1
@@ -136,7 +150,42 @@ class Worker:
         self.backend.release(slots)
         for slot in slots:
             self._batch.count(self._running.pop(slot), -1)
-            self._search.remove(slot)
+            self.search.remove(slot)
             self._streamed.discard(slot)
         self._free_slots += slots
         self._scheduler.release(len(slots))
+
+
+class Bypass:
+    """Decodes a lone sentence on its caller's own thread, which spares two hand-overs.
+
+    It shares no state with the workers, so Ctrl-C at any point harms nobody else.
+    """
+
+    def __init__(self, backend: CpuBackend) -> None:
+        self.search = _kernels.Search()
+        self._session = backend.new_session()
+        self._lock = threading.Lock()
+        self._bell = _kernels.Bell()  # never rung
+
+    def decode(self, sentence: Sentence, settings: _kernels.SearchSettings) -> Decoded | None:
+        """None if another caller is using it, or the sentence fails. A worker then takes it."""
+        if not self._lock.acquire(blocking=False):
+            return None
+        search, started = self.search, time.monotonic()
+        try:
+            search.remove(0)
+            search.add(0, settings)
+            arrivals = [Arrival(0, sentence.source, bool(sentence.forced), sentence.inputs)]
+            while not search.run(self._session, arrivals, self._bell, 0, 1, _SIGNAL_SECONDS):
+                arrivals = []
+            return _decoded(search, 0, 0.0, time.monotonic() - started)
+        finally:
+            self._lock.release()
+
+
+def _decoded(search: _kernels.Search, slot: int, waited: float, ran: float) -> Decoded | None:
+    """None if the model gave numbers that are not finite."""
+    hypotheses, verdict = search.hypotheses(slot), search.verdict(slot)
+    found = list(map(DecodedHypothesis._make, hypotheses))
+    return Decoded(found, waited, ran, verdict) if found or verdict else None

@@ -63,6 +63,9 @@ class Splitter(ABC):
     @abstractmethod
     def split(self, text: str) -> list[str]: ...
 
+    def split_all(self, texts: list[str]) -> list[list[str]]:
+        return list(map(self.split, texts))
+
     @abstractmethod
     def join(self, pieces: list[str]) -> str: ...
 

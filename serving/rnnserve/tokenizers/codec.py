@@ -102,6 +102,24 @@ class Codec:
             return [piece for piece in pieces if piece in self._ids]
         return pieces
 
+    def split_ahead(self, texts: Iterable[str]) -> dict[str, list[str]]:
+        """What `split` gives for those texts that need no special care, from one library call."""
+        if self._whole_tags or self._settings.skip_unknown:
+            return {}
+        ready: dict[str, str] = {}
+        try:
+            for text in texts:
+                visible = self._visible_text(text)
+                if visible and (
+                    (visible.isascii() and visible.isprintable()) or normalise.is_plain(visible)
+                ):
+                    prepared = self._prepared(visible)
+                    if prepared and not (self._protected and self._protected.search(prepared)):
+                        ready[text] = prepared
+            return dict(zip(ready, self.splitter.split_all(list(ready.values())), strict=True))
+        except Exception:  # `split` then says which text is at fault
+            return {}
+
     def leading_tag(self, text: str) -> str:
         """The language tag that a text starts with, if it has one."""
         found = self._tag.match(self._visible_text(text))
@@ -166,7 +184,7 @@ class Codec:
             text = normalise.without_invisible(text, self._known_invisible)
         return text.strip()
 
-    def _split(self, text: str) -> list[str]:
+    def _prepared(self, text: str) -> str:
         if self._settings.normalize:
             text = normalise.joeynmt_input(text)
         if self._moses:
@@ -175,8 +193,10 @@ class Codec:
             text = text.lower()
         if self.rewriter:
             text = self.rewriter.rewrite(text)
-        if self._settings.split == "whitespace":
-            text = " ".join(text.split())
+        return " ".join(text.split()) if self._settings.split == "whitespace" else text
+
+    def _split(self, text: str) -> list[str]:
+        text = self._prepared(text)
         if self._protected is None:
             return self.splitter.split(text)
         pieces: list[str] = []

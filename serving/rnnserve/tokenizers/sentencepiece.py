@@ -38,7 +38,17 @@ class SentencePiece(Splitter):
         pieces: list[str] = self._processor.encode(text, out_type=str)
         return pieces
 
+    def split_all(self, texts: list[str]) -> list[list[str]]:
+        """The library gives up the GIL at each call, and a busy thread is slow to give it back."""
+        texts = [text.replace(NEWLINE, "\n") for text in texts] if self._reads_newline else texts
+        pieces: list[list[str]] = self._processor.encode(texts, out_type=str, num_threads=1)
+        return pieces
+
     def join(self, pieces: list[str]) -> str:
+        if self._ordinary.issuperset(pieces):
+            joined = "".join(pieces).replace(SPACE, " ").removeprefix(" ")
+            if joined == joined.strip():  # or the model's settings decide about its ends
+                return joined
         # A piece that the model lacks comes back as it is, with its mark.
         text: str = self._processor.decode_pieces(pieces).replace(SPACE, " ") if pieces else ""
         text = text.replace("\n", NEWLINE) if self.settings.newline else text
@@ -49,6 +59,16 @@ class SentencePiece(Splitter):
 
     def adopt(self, text: str, starts_word: bool, previous: str | None) -> str:
         return SPACE + text if starts_word and previous not in (None, SPACE) else text
+
+    @cached_property
+    def _ordinary(self) -> frozenset[str]:
+        """The pieces that join by the usual rule, which spares a call to the library."""
+        model = _parse(self._processor.serialized_model_proto())
+        is_usual = model.normalizer_spec.add_dummy_prefix and not (
+            self._rewrites_output or model.trainer_spec.treat_whitespace_as_suffix
+        )
+        normal = (each.piece for each in model.pieces if is_usual and each.type == each.NORMAL)
+        return frozenset(piece for piece in normal if not {" ", "\n"} & set(piece))
 
     @cached_property
     def _rewrites_output(self) -> bool:

@@ -37,7 +37,7 @@ class WordReader(Reader):
                 return entries[word] or "_"
         return None
 
-    def read(self, text: str, limits: Limits) -> Source:
+    def read(self, text: str, limits: Limits, pieces: list[str] | None = None) -> Source:
         """Stanza takes each character as it stands, so the tokenizer's repairs are left out."""
         word, tag = word_and_tag(text)
         tokenizer, find = self.source.tokenizer, self._ids.get
@@ -62,7 +62,13 @@ class WordPassage(Passage):
     _reader: WordReader
 
     def _add(
-        self, text: str, start: int, prefix: list[str], tag: str = "", is_printed: bool = True
+        self,
+        text: str,
+        start: int,
+        prefix: list[str],
+        tag: str = "",
+        is_printed: bool = True,
+        pieces: list[str] | None = None,
     ) -> None:
         self._word, own_tag = word_and_tag(text)
         self._start = len(text) - len(text.lstrip())

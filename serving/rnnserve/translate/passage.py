@@ -132,8 +132,12 @@ class Passage:
         prefix: list[str],
         limits: Limits,
         is_lean: bool = False,
+        pieces: list[str] | None = None,
     ) -> None:
-        """A lean one gives attention as views, for a server to copy into its reply."""
+        """A lean one gives attention as views, for a server to copy into its reply.
+
+        `pieces` are those of the text, if they are known.
+        """
         self._is_lean = is_lean
         self._options = options
         self._reader = reader
@@ -144,7 +148,7 @@ class Passage:
         if options.document:
             self._add_sentences(text, prefix)
         else:
-            self._add(text, 0, prefix)
+            self._add(text, 0, prefix, pieces=pieces)
 
     def gap(self, index: int, said: str = "") -> str:
         """The white space before a segment, or after the last. `said` is the text before it."""
@@ -182,9 +186,15 @@ class Passage:
         self._gaps[-1] += text[at:]
 
     def _add(
-        self, text: str, start: int, prefix: list[str], tag: str = "", is_printed: bool = True
+        self,
+        text: str,
+        start: int,
+        prefix: list[str],
+        tag: str = "",
+        is_printed: bool = True,
+        pieces: list[str] | None = None,
     ) -> None:
-        source = self._reader.read(tag + text, self._limits)
+        source = self._reader.read(tag + text, self._limits, pieces)
         if not source.pieces:
             return
         options, target = self._options, self._target

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 # No real token averages more characters, so a longer sentence is refused without tokenising it.
 _CHARACTERS_PER_TOKEN = 64
+_WORTH_A_BATCH = 4
 
 _BAR = "￨"
 _WORD = re.compile(r"[^ \t]+")
@@ -53,9 +54,16 @@ class Reader:
             for port, table in zip(signature.inputs, tables, strict=True)
         }
 
-    def read(self, text: str, limits: Limits) -> Source:
+    def split_ahead(self, texts: list[str], limits: Limits) -> Mapping[str, list[str]]:
+        """The pieces of some of the texts, for `read`. One that may be too long is left out."""
+        if len(texts) < _WORTH_A_BATCH or not self.takes_documents:
+            return {}
+        return self.source.split_ahead(t for t in texts if len(t) <= limits.max_source_tokens)
+
+    def read(self, text: str, limits: Limits, pieces: list[str] | None = None) -> Source:
         if self._features is None:
-            return self._copyable(self._framed(text, text, limits))
+            source = self._framed(text, text, limits, pieces)
+            return self._copyable(source) if self._copies else source
         words, rows = self._parted(text, self._features)
         blanked = re.sub(rf"{_BAR}[^ \t]*", lambda found: " " * len(found[0]), text)
         source = self._framed(blanked, " ".join(words), limits)
@@ -86,10 +94,13 @@ class Reader:
             )
         return pieces
 
-    def _framed(self, shown: str, text: str, limits: Limits) -> Source:
+    def _framed(
+        self, shown: str, text: str, limits: Limits, pieces: list[str] | None = None
+    ) -> Source:
         codec = self.source
-        added = len(codec.tokenizer.prefix) + len(codec.tokenizer.suffix)
-        pieces = _split_within(codec, text, limits.max_source_tokens - added)
+        room = limits.max_source_tokens - len(codec.tokenizer.prefix) - len(codec.tokenizer.suffix)
+        if pieces is None or len(pieces) > room:
+            pieces = _split_within(codec, text, room)
         if pieces is None:
             raise InputError(
                 f"a sentence is longer than the limit of {limits.max_source_tokens:,} tokens "
@@ -102,19 +113,15 @@ class Reader:
         """Each position is copied as the target's token of the same spelling, or else as typed."""
         if not self._copies:
             return source
-        tokens, known, end = self.source.tokens, self._target_ids, source.first + len(source.pieces)
-        spelled = [tokens[token] for token in source.ids]
-        spelled[source.first : end] = source.pieces
+        tokens, end = self.source.tokens, source.first + len(source.pieces)
+        before, after = source.ids[: source.first], source.ids[end:]
+        spelled = [*[tokens[t] for t in before], *source.pieces, *[tokens[t] for t in after]]
+        known, size = self._target_ids, len(self.target.tokens)
         copied: dict[str, int] = {}
         ids = [
-            known[piece]
-            if piece in known
-            else copied.setdefault(piece, len(self.target.tokens) + len(copied))
-            for piece in spelled
+            known[p] if p in known else copied.setdefault(p, size + len(copied)) for p in spelled
         ]
-        return source._replace(
-            inputs={**source.inputs, names.COPY_TOKENS: ids}, copied=list(copied)
-        )
+        return Source(*source[:4], {**source.inputs, names.COPY_TOKENS: ids}, list(copied))
 
     def _parted(self, text: str, features: Features) -> tuple[list[str], list[list[str]]]:
         """The words, and each one's features."""

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -67,7 +68,12 @@ class Translator:
         self, texts: Iterable[str], options: Options | None = None, **fields: Any
     ) -> list[Translation]:
         """One translation per text, in order. Keyword arguments are fields of `Options`."""
-        return self.submit(texts, merge_options(options, fields), wait=True).result()
+        options = merge_options(options, fields)
+        passages, sentences = self._prepare(take_texts(texts, self.limits), options, False)
+        if len(sentences) == 1 and (decoded := self.engine.decode_here(sentences[0])):
+            return _translations(passages, [decoded])
+        future = self.engine.submit(sentences, wait=True)
+        return Job(future, partial(_translations, passages)).result()
 
     def stream(
         self, text: str, options: Options | None = None, **fields: Any
@@ -116,13 +122,8 @@ class Translator:
         passages, sentences = self._prepare(
             take_texts(texts, self.limits), options, bool(allowance)
         )
-
-        def finish(decoded: list[Decoded]) -> list[Translation]:
-            rest = iter(decoded)
-            return [p.translation(list(islice(rest, len(p.segments)))) for p in passages]
-
         future = self.engine.submit(sentences, deadline=deadline, wait=wait, allowance=allowance)
-        return Job(future, finish)
+        return Job(future, partial(_translations, passages))
 
     def submit_stream(
         self,
@@ -201,9 +202,12 @@ class Translator:
             prefix = reader.target_pieces(options.prefix, limits, "the prefix")
         passages: list[Passage] = []
         sentences: list[Sentence] = []
+        known = {} if options.document else reader.split_ahead(texts, limits)
         for text in texts:
             try:
-                passage = self._passage(reader, text, options, prefix, limits, is_lean)
+                passage = self._passage(
+                    reader, text, options, prefix, limits, is_lean, known.get(text)
+                )
             except InputError as error:
                 raise _placed(error, len(passages), len(texts)) from None
             passages.append(passage)
@@ -232,6 +236,11 @@ class Translator:
         options = Options(beam=1, min_length=0, max_length=len(forced))
         sentence = Sentence(given.ids, options, forced, given.inputs)
         return sentence, (*wanted, writer.tokens[end])
+
+
+def _translations(passages: list[Passage], decoded: list[Decoded]) -> list[Translation]:
+    rest = iter(decoded)
+    return [each.translation(list(islice(rest, len(each.segments)))) for each in passages]
 
 
 def _placed(error: InputError, index: int, count: int) -> InputError:

@@ -32,6 +32,13 @@ def engine(tiny):
         yield engine
 
 
+@pytest.fixture
+def python_engine(tiny):
+    """Its back end's verbs are Python's, so a test can replace them."""
+    with running(open_bundle(tiny), backend="onnxruntime", limits=Limits(max_batch=2)) as engine:
+        yield engine
+
+
 def mixed_sentences(count):
     chooser = random.Random(0)
     options = [
@@ -106,7 +113,8 @@ def test_streamed_tokens_join_to_the_best_path(engine):
 
 
 @pytest.mark.parametrize("expire", [False, True], ids=["cancelled", "expired"])
-def test_unwanted_work_frees_its_slots_at_the_next_step(engine, expire):
+def test_unwanted_work_frees_its_slots_at_the_next_step(python_engine, expire):
+    engine = python_engine
     backend, stepping, resume = engine.workers[0].backend, threading.Event(), threading.Event()
     step = backend.step
 
@@ -135,7 +143,8 @@ def broken(*_):
 
 
 @pytest.mark.parametrize("verb", ["admit", "step"])
-def test_a_failure_costs_only_the_sentences_in_it(engine, monkeypatch, verb):
+def test_a_failure_costs_only_the_sentences_in_it(python_engine, monkeypatch, verb):
+    engine = python_engine
     expected = outputs(engine.submit([SHORT]).result())
     with monkeypatch.context() as patch:
         patch.setattr(engine.workers[0].backend, verb, broken)
@@ -145,7 +154,8 @@ def test_a_failure_costs_only_the_sentences_in_it(engine, monkeypatch, verb):
     assert engine.failure is None
 
 
-def test_a_back_end_that_keeps_failing_kills_the_engine(engine):
+def test_a_back_end_that_keeps_failing_kills_the_engine(python_engine):
+    engine = python_engine
     engine.workers[0].backend.step = broken
     with pytest.raises(UnavailableError):
         for _ in range(20):

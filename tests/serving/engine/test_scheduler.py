@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rnnserve.api.errors import OverloadedError, UnavailableError
 from rnnserve.api.options import Options
 from rnnserve.bundle.manifest import Capacity
-from rnnserve.engine.request import Allowance, Budget, Request
+from rnnserve.engine.request import Allowance, Budget, Request, cost_of
 from rnnserve.engine.scheduler import ENCODER_BUDGET, Batch, Scheduler
 from rnnserve.engine.search import Sentence
 
@@ -17,7 +17,8 @@ def request_of(count, rows=1, length=3, deadline=None, steps=0, allowance=None):
     request = Request(deadline, allowance=allowance)
     search = SimpleNamespace(rows=rows, min_length=steps, max_length=max(steps, 100))
     for _ in range(count):
-        request.add(Sentence([0] * length, Options()), search)
+        sentence = Sentence([0] * length, Options())
+        request.add(sentence, search, cost_of(sentence, search))
     return request
 
 

@@ -1,45 +1,40 @@
 """The `cpu` back end: the whole step in one native call, over weights that threads share."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from rnnserve.api.errors import BundleError, InputError
 from rnnserve.backends.contract import CPU_TOLERANCE, Arrival, Backend, Candidates, Rows
 from rnnserve.backends.native.lowering import Lowering, UnknownOperatorError
 from rnnserve.bundle import graph_names as names
-from rnnserve.bundle.manifest import ENCODER, SHORTLIST, STEP, Capacity, Manifest, signature_of
+from rnnserve.bundle.manifest import ENCODER, SHORTLIST, STEP, WEIGHT_FILE, Capacity, signature_of
 from rnnserve.bundle.reader import Bundle
 from rnnserve.bundle.weights import read_graph, read_shortlist, read_tensor
 from rnnserve.compiled import _kernels
 
 _log = logging.getLogger(__name__)
 
+# A smaller model's step is so short that helpers would mostly watch, on cores that others need.
+_LARGE_MODEL_BYTES = 32 << 20
+
 
 class CpuBackend:
     name = "cpu"
 
-    def __init__(self, session: _kernels.Session, manifest: Manifest) -> None:
-        signature = signature_of(manifest)
-        self.session = session
-        self.tolerance = CPU_TOLERANCE[manifest.precision]
-        self._inputs = [port.name for port in signature.inputs]
-        self._inputs += [names.COPY_TOKENS] * (signature.head == "copy")
+    def __init__(self, new_session: Callable[[], _kernels.Session], tolerance: float) -> None:
+        self.new_session = new_session
+        self.session = new_session()
+        self.tolerance = tolerance
 
     def admit(self, arrivals: Sequence[Arrival]) -> list[int]:
-        return self.session.admit(
-            [
-                (slot, source, full, [given[name] for name in self._inputs])
-                for slot, source, full, given in arrivals
-            ]
-        )
+        return self.session.admit(arrivals)
 
     def step(self, rows: Rows) -> Candidates:
         return Candidates(*self.session.step(rows))
 
     def release(self, slots: Sequence[int]) -> None:
-        for slot in slots:
-            self.session.release(slot)
+        self.session.release(slots)
 
 
 def open_cpu(bundle: Bundle, capacity: Capacity, workers: int) -> list[Backend]:
@@ -48,7 +43,9 @@ def open_cpu(bundle: Bundle, capacity: Capacity, workers: int) -> list[Backend]:
     except ValueError as error:
         raise InputError(f"{error}.") from None
     try:
-        sessions = _sessions(bundle, capacity, workers)
+        new_session = _session_maker(bundle, capacity, workers)
+        tolerance = CPU_TOLERANCE[bundle.manifest.precision]
+        return [CpuBackend(new_session, tolerance) for _ in range(workers)]
     except UnknownOperatorError as operator:
         from rnnserve.backends.onnx_cpu import open_onnx_cpu
 
@@ -59,10 +56,11 @@ def open_cpu(bundle: Bundle, capacity: Capacity, workers: int) -> list[Backend]:
     except (ValueError, TypeError, LookupError) as error:
         cause = str(error).splitlines()[0]
         raise BundleError(f"{bundle.path} has broken graphs ({cause}). Export it again.") from error
-    return [CpuBackend(session, bundle.manifest) for session in sessions]
 
 
-def _sessions(bundle: Bundle, capacity: Capacity, count: int) -> list[_kernels.Session]:
+def _session_maker(
+    bundle: Bundle, capacity: Capacity, threads: int
+) -> Callable[[], _kernels.Session]:
     model, signature = bundle.manifest.model, signature_of(bundle.manifest)
     if signature.alone or any(port.per_position for port in signature.states):
         raise UnknownOperatorError("a way to run graphs that came as ONNX")
@@ -73,11 +71,13 @@ def _sessions(bundle: Bundle, capacity: Capacity, count: int) -> list[_kernels.S
     encoder, decoder = lowering(ENCODER).encoder(), lowering(STEP)
     step, head, output = decoder.step(bundle.manifest.target.unknown or 0)
     vs = [decoder.vs[pool] for pool in range(len(signature.memory) // 2)]
+    inputs = [port.name for port in signature.inputs]
+    inputs += [names.COPY_TOKENS] * (signature.head == "copy")
+    is_large = bundle.manifest.files[WEIGHT_FILE].size > _LARGE_MODEL_BYTES
+    team = _kernels.Team(threads) if threads > 1 and is_large else None
     shortlist = None
     if SHORTLIST in bundle.manifest.files:
         lists = read_shortlist(bundle.file(SHORTLIST), model.source_vocabulary)
         shortlist = _kernels.Shortlist(output, lists.common, lists.offsets, lists.targets)
-    return [
-        _kernels.Session(encoder, step, head, vs, shortlist, capacity.slots, capacity.rows)
-        for _ in range(count)
-    ]
+    sizes = capacity.slots, capacity.rows
+    return partial(_kernels.Session, encoder, step, head, vs, shortlist, *sizes, inputs, team)

@@ -4,6 +4,7 @@ A value that depends only on a step's states is `shared`: it is computed once fo
 with the same parent. The encoder's rows are packed and never padded, so its masks fall away.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -66,6 +67,7 @@ class Lowering:
         self._embeddings: dict[
             str, tuple[Floats, int]
         ] = {}  # not looked up until something needs them
+        self._sums: dict[str, list[str]] = {}  # which the cell that reads them adds up itself
         self._pools: dict[str, int] = {}  # by the name of an attention node's weights
         self.vs: dict[int, Floats | None] = {}  # by pool
 
@@ -125,7 +127,13 @@ class Lowering:
         return Program(self._widths, self._instructions, inputs, outputs), head, matrices[0]
 
     def _lower(self, nodes: Iterable[NodeProto]) -> None:
+        nodes = list(nodes)
+        readers = Counter(name for node in nodes for name in node.input)
+        gated = {node.input[0] for node in nodes if node.op_type in _GATES}
         for node in nodes:
+            if node.op_type == "Add" and node.output[0] in gated and readers[node.output[0]] == 1:
+                self._sums[node.output[0]] = list(node.input)
+                continue
             self._views.update(zip(node.output, self._results(node), strict=False))
 
     def _results(self, node: NodeProto) -> Sequence[View]:
@@ -137,7 +145,8 @@ class Lowering:
                 views = [self._view(name) for name in inputs]
                 return self._emit(_ELEMENTWISE[operator], views, [views[0].width])
             case "GruGates" | "LstmGates":
-                views = [self._view(name) for name in inputs]
+                first, *more = self._sums.get(inputs[0], inputs[:1])
+                views = [self._view(name) for name in (first, *inputs[1:], *more)]
                 return self._emit(_GATES[operator], views, [views[2].width] * len(node.output))
             case "LayerNormalization":
                 x = self._view(inputs[0])
