@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 NATIVE := $(shell find serving/kernels protos -type f)
 # GPU machines often have their own Python, with CUDA packages and no way to install more.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-# Benchmarks read checkpoints, data and the peers' launchers from ../shared, and install peers here.
+# Benchmarks install other toolkits here. CHECKPOINT and SOURCE name your own model and text.
 PEERS ?= .peers
 
 .PHONY: demo test test-install lint format bench test-gpu bench-gpu install-gpu
@@ -31,7 +31,7 @@ format: .venv/dev
 	$(BIN)/ruff format
 
 bench: .venv/dev
-	$(BIN)/python -m tests.benchmarks.report --peers $(PEERS)
+	$(BIN)/python -m tests.benchmarks.report --peers $(PEERS) $(if $(CHECKPOINT),--checkpoint '$(CHECKPOINT)') $(if $(SOURCE),--source '$(SOURCE)') $(ONLY)
 
 test-gpu:
 	PYTHONPATH=serving:export:models $(GPU_PYTHON) -m pytest tests/gpu

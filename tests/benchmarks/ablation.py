@@ -10,9 +10,15 @@ from rnnserve import Translator
 from rnnserve.engine import scheduler
 from rnnserve_export.importers.detection import import_checkpoint
 from tests.benchmarks import offline_rig as rig
+from tests.benchmarks import workload
 from tests.benchmarks.broadcast_form import function_body
 from tests.benchmarks.server_rig import print_table
-from tests.benchmarks.static_batching_server import _admit_when_idle
+
+_admit = scheduler.Scheduler.admit
+
+
+def _admit_when_idle(self, batch):
+    return [] if batch.sentences else _admit(self, batch)
 
 
 class BroadcastPool:
@@ -54,14 +60,14 @@ def measure(bundle, backend, *, pool=None, static=False):
             stack.enter_context(mock.patch.object(scheduler, "ENCODER_BUDGET", math.inf))
         translator = stack.enter_context(Translator(bundle, backend=backend, threads=1))
         if pool is not None:
-            translator.engine.workers[0].backend._pool = pool
-        return rig.time_translator(translator, rig.lines_of(rig.SOURCE), beam=5)
+            translator.engine.workers[0].backend._pools[0] = pool
+        return rig.time_translator(translator, rig.lines_of(workload.SOURCE), beam=5)
 
 
 def main():
-    attention = import_checkpoint(rig.OPENNMT).spec.attention
+    attention = import_checkpoint(workload.CHECKPOINT).spec.attention
     with rig.bundles() as export:
-        fp32, int8 = export(rig.OPENNMT), export(rig.OPENNMT, "int8")
+        fp32, int8 = export(workload.CHECKPOINT), export(workload.CHECKPOINT, "int8")
         uncached, cached = BroadcastPool(attention, False), BroadcastPool(attention, True)
         runs = {
             "ONNX Runtime, static batches": measure(

@@ -15,6 +15,7 @@ from rnnserve.loadtest.inputs import read_texts
 from rnnserve.loadtest.shapes import Step
 from rnnserve.v1 import translator_pb2 as pb
 from tests.benchmarks import server_rig as rig
+from tests.benchmarks import workload
 
 EMPTY = "import sys, tests.benchmarks.grpc_efficiency as m; m.serve_nothing(sys.argv[1])"
 
@@ -38,7 +39,7 @@ def serve_nothing(port):
 
 def offline(translator, texts, beam):
     before = time.process_time()
-    translator.translate(texts, beam=beam, max_length=rig.MAX_LENGTH)
+    translator.translate(texts, beam=beam, max_length=workload.MAX_LENGTH)
     return (time.process_time() - before) / len(texts)
 
 

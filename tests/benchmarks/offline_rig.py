@@ -9,12 +9,7 @@ from typing import NamedTuple
 from rnnserve import Translator
 from rnnserve_export.importers.detection import import_checkpoint
 from rnnserve_export.pipeline import export_bundle
-
-SHARED = Path(__file__).parents[3] / "shared"
-MULTI30K = SHARED / "data" / "multi30k"
-SOURCE = MULTI30K / "test_2016_flickr.de"
-OPENNMT = SHARED / "checkpoints" / "opennmt-lstm-mlp"
-MAX_LENGTH = 100
+from tests.benchmarks.workload import MAX_LENGTH
 
 
 class Timing(NamedTuple):

@@ -12,6 +12,7 @@ import aiohttp
 from rnnserve.api.errors import UnavailableError
 from rnnserve.loadtest.calls import OK, Content, Reply
 from tests.benchmarks import server_rig as rig
+from tests.benchmarks import workload
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,12 @@ def opennmt_server(peers, checkpoint, beam):
         "id": 0,
         "model": next(checkpoint.glob("*.pt")).name,
         "load": True,
-        "opt": {"gpu": -1, "beam_size": beam, "max_length": rig.MAX_LENGTH, "max_length_ratio": 0},
+        "opt": {
+            "gpu": -1,
+            "beam_size": beam,
+            "max_length": workload.MAX_LENGTH,
+            "max_length_ratio": 0,
+        },
         "tokenizer": {"type": "sentencepiece", "model": next(checkpoint.glob("*.model")).name},
     }
     environment = os.environ | {"OMP_NUM_THREADS": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}

@@ -4,13 +4,14 @@ import sacrebleu
 
 from rnnserve_export.demo import demo_checkpoint
 from tests.benchmarks import offline_rig as rig
+from tests.benchmarks import workload
 from tests.benchmarks.server_rig import print_table
 
-TATOEBA = rig.SHARED / "data" / "tatoeba"
-GERMAN = rig.SOURCE, rig.SOURCE.with_suffix(".en"), rig.MULTI30K / "train.de"
+TATOEBA = workload.SHARED / "data" / "tatoeba"
+GERMAN = workload.SOURCE, workload.SOURCE.with_suffix(".en"), workload.MULTI30K / "train.de"
 MODELS = {
-    "OpenNMT-py": (rig.OPENNMT, *GERMAN),
-    "JoeyNMT": (rig.OPENNMT.with_name("joeynmt-gru-bahdanau"), *GERMAN),
+    "OpenNMT-py": (workload.CHECKPOINT, *GERMAN),
+    "JoeyNMT": (workload.CHECKPOINT.with_name("joeynmt-gru-bahdanau"), *GERMAN),
     "Demo": (demo_checkpoint(), TATOEBA / "test.en", TATOEBA / "test.fr", TATOEBA / "train.en"),
 }
 CORPUS_LINES = 29_000

@@ -8,6 +8,7 @@ from rnnserve.loadtest.plan import Exploration
 from rnnserve.loadtest.shapes import Rate, Step
 from rnnserve.loadtest.wording import cell
 from tests.benchmarks import server_rig as rig
+from tests.benchmarks import toolkits
 from tests.benchmarks.opennmt_rest import opennmt_server
 
 
@@ -22,6 +23,7 @@ def main():
         step, goal = Step(Rate(1), seconds, warmup=0.3), Exploration(sweep=False)
         return rig.load(target, texts, step, exploration=goal, objectives=objectives)
 
+    toolkits.install(args.peers.resolve(), "opennmt")
     with opennmt_server(args.peers, args.checkpoint, args.beam) as target:
         peer = search(target, 2 * args.seconds)  # at its rates, samples come slowly
     reports = {"OpenNMT-py REST server": peer}
@@ -42,12 +44,11 @@ def main():
                 f"{rate:,g}" if rate else f"missed even at {report.rate:.2g}",
                 *(cell(report.all_calls_ms, percentile) for percentile in ("p50", "p99")),
                 f"{report.sent:,}",
-                f"{rate / peer.answer.rate:.0f}×" if rate and peer.answer.rate else "-",
                 report.answer.limited_by,
             ]
         )
     title = f"beam {args.beam}, one core"
-    header = [title, f"calls/s at {args.slo}", "p50 ms", "p99 ms", "calls", "ratio", "limited by"]
+    header = [title, f"calls/s at {args.slo}", "p50 ms", "p99 ms", "calls", "limited by"]
     rig.print_table(header, rows)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from rnnserve import Translator
 from rnnserve_models.architecture import initialise
-from tests.benchmarks import full_size
+from tests.benchmarks import full_size, workload
 from tests.benchmarks import offline_rig as rig
 from tests.benchmarks.server_rig import print_table
 from tests.support import ROOT, bundle_of
@@ -76,7 +76,7 @@ def compare(first, second, bundle, lines, size, alone, **options):
 def beside_a_busy_thread(bundle, lines):
     def seconds(texts):
         started = time.perf_counter()
-        translator.translate(texts, beam=beam, max_length=rig.MAX_LENGTH)
+        translator.translate(texts, beam=beam, max_length=workload.MAX_LENGTH)
         return time.perf_counter() - started
 
     @contextlib.contextmanager
@@ -113,17 +113,23 @@ def beside_a_busy_thread(bundle, lines):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path, help="the folder for the release's installation")
-    release, lines = installed_release(parser.parse_args().peers), rig.lines_of(rig.SOURCE)[:1000]
+    release, lines = (
+        installed_release(parser.parse_args().peers),
+        rig.lines_of(workload.SOURCE)[:1000],
+    )
     with (
         tempfile.TemporaryDirectory() as folder,
         rig.bundles() as export,
         timer(release) as old,
         timer() as new,
     ):
-        small, rows = {each: export(rig.OPENNMT, each) for each in ("fp32", "int8")}, []
+        small, rows = {each: export(workload.CHECKPOINT, each) for each in ("fp32", "int8")}, []
         for precision, alone in (("int8", False), ("int8", True), ("fp32", False), ("fp32", True)):
             for beam in (5, 1):
-                size, options = 50 if alone else 500, {"beam": beam, "max_length": rig.MAX_LENGTH}
+                size, options = (
+                    50 if alone else 500,
+                    {"beam": beam, "max_length": workload.MAX_LENGTH},
+                )
                 name = f"{precision}, {'one at a time' if alone else 'batch'}, beam {beam}"
                 rows.append(
                     [name, *compare(old, new, small[precision], lines, size, alone, **options)]

@@ -1,4 +1,4 @@
-"""Runs benchmarks, and puts what each prints between its markers in docs/performance.md."""
+"""Runs benchmarks. On the usual model, it puts their tables into docs/performance.md."""
 
 import argparse
 import os
@@ -9,9 +9,19 @@ import sys
 from pathlib import Path
 
 from rnnserve.compiled import _kernels
+from tests.benchmarks import toolkits, workload
 
-DOCS = Path(__file__).parents[2] / "docs"
-PAGE = DOCS / "performance.md"
+PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
+
+# What each needs: any model, OpenNMT-py 3's with additive attention, or the files in ../shared.
+BENCHMARKS = {
+    **dict.fromkeys(["peers OpenNMT-py", "ablation", "rate_at_objective"], "OpenNMT-py"),
+    **dict.fromkeys(["peers JoeyNMT", "peers Marian", "quality", "wider_models"], "shared"),
+    **dict.fromkeys(["release", "products", "attention_kernel", "full_size", "scaling"], "any"),
+    **dict.fromkeys(["grpc_efficiency", "overload", "costly_requests", "loadtest_rate"], "any"),
+    **dict.fromkeys(["map_search", "onnx_door", "torch_layer"], "any"),
+}
+WITH_PEERS = ("peers", "rate_at_objective", "release", "wider_models")
 
 
 def describe_machine():
@@ -19,10 +29,7 @@ def describe_machine():
     cpu = fields.get("model name", platform.machine())
     if "cpu family" in fields:
         cpu += f" (family {fields['cpu family']}, model {fields['model']})"
-    return (
-        f"Measured on {os.cpu_count()} cores of an {cpu} with the `{_kernels.instruction_set()}` "
-        f"kernels, {platform.system()} and Python {platform.python_version()}."
-    )
+    return f"*{cpu}, {os.cpu_count()} cores, `{_kernels.instruction_set()}` kernels.*"
 
 
 def replace_section(name, text):
@@ -31,41 +38,45 @@ def replace_section(name, text):
     PAGE.write_text(f"{before}{start}{text.strip()}\n{rest[rest.index(end) :]}", encoding="utf-8")
 
 
+def chosen_workload(args):
+    """The user's model and text, or else the usual ones, or else those of the recipe."""
+    if args.checkpoint or workload.CHECKPOINT.exists():
+        return args.checkpoint or workload.CHECKPOINT, args.source or workload.SOURCE
+    folder = args.peers / "recipe"
+    if not list(folder.glob("*.pt")):
+        print("Training the benchmarks' model, once. It takes a few minutes.", flush=True)
+        toolkits.run(args.peers, "opennmt", "train_recipe", folder)
+    return folder, args.source or folder / "source.txt"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="for the toolkits' environments")
-    parser.add_argument("names", nargs="*", help="the benchmarks to run [default: all]")
+    parser.add_argument("--checkpoint", type=Path, help="your own model")
+    parser.add_argument("--source", type=Path, help="text for it, a sentence a line")
+    parser.add_argument("names", nargs="*", help="the benchmarks to run [default: all that can]")
     args = parser.parse_args()
-    benchmarks = {
-        "peers": [args.peers, "--chart", DOCS / "peers.svg"],
-        "attention_kernel": [],
-        "ablation": [],
-        "quality": [],
-        "wider_models": [args.peers],
-        "full_size": [],
-        "scaling": [],
-        "grpc_efficiency": [],
-        "batching_curve": ["--chart", DOCS / "batching.svg"],
-        "rate_at_objective": [args.peers],
-        "rate_at_objective greedy": [args.peers, "--beam", "1"],
-        "overload": [],
-        "costly_requests": [],
-        "loadtest_rate": [],
-        "map_search": [],
-        "onnx_door": [],
-        "torch_layer": [],
-    }
-    if unknown := set(args.names) - set(benchmarks):
-        parser.error(f"no benchmark {unknown.pop()}; choose from {', '.join(benchmarks)}")
-    replace_section("machine", describe_machine())
-    for name in args.names or benchmarks:
+    if args.checkpoint and not args.source:
+        parser.error("a checkpoint needs text in its language: give --source too")
+    if unknown := set(args.names) - set(BENCHMARKS):
+        parser.error(f"no benchmark {unknown.pop()}; choose from {', '.join(BENCHMARKS)}")
+    args.peers = args.peers.resolve()
+    checkpoint, source = (each.resolve() for each in chosen_workload(args))
+    is_usual = checkpoint == workload.USUAL_CHECKPOINT.resolve() and not args.source
+    able = {"any", *["OpenNMT-py"] * (not args.checkpoint), *["shared"] * is_usual}
+    chosen = {"BENCH_CHECKPOINT": str(checkpoint), "BENCH_SOURCE": str(source)}
+    for name in args.names or [name for name, needs in BENCHMARKS.items() if needs in able]:
         print(f"\n{name}", flush=True)
-        command = [sys.executable, "-m", f"tests.benchmarks.{name.split()[0]}", *benchmarks[name]]
-        output = subprocess.check_output(
-            command, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
+        module, *arguments = name.split()
+        arguments += [args.peers] * (module in WITH_PEERS)
+        command = [sys.executable, "-m", f"tests.benchmarks.{module}", *arguments]
+        environment = os.environ | chosen | {"OMP_NUM_THREADS": "1"}
+        output = (
+            f"{subprocess.check_output(command, text=True, env=environment)}\n{describe_machine()}"
         )
         print(output, flush=True)
-        replace_section(name, output)
+        if is_usual:
+            replace_section(name, output)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import time
 import psutil
 
 from tests.benchmarks import offline_rig as rig
+from tests.benchmarks import workload
 from tests.benchmarks.server_rig import print_table
 
 COMMAND = [sys.executable, "-m", "rnnserve", "translate"]
@@ -79,9 +80,11 @@ def start_up():
 
 
 def main():
-    lines = rig.lines_of(rig.SOURCE)
+    lines = rig.lines_of(workload.SOURCE)
     with rig.bundles() as export:
-        bundles = {precision: export(rig.OPENNMT, precision) for precision in ("fp32", "int8")}
+        bundles = {
+            precision: export(workload.CHECKPOINT, precision) for precision in ("fp32", "int8")
+        }
         threads(bundles, lines)
         growth(bundles["int8"], lines)
     start_up()

@@ -19,10 +19,9 @@ from rnnserve.loadtest.inputs import shuffled
 from rnnserve.loadtest.plan import Plan, carry_out
 from rnnserve.loadtest.shapes import Concurrency, Step
 from rnnserve.rpc.credentials import Connection
+from tests.benchmarks.workload import CHECKPOINT, MAX_LENGTH, SOURCE
 from tests.serving.live_server import eventually, running_server
 
-ROOT = Path(__file__).parents[2]
-MAX_LENGTH = 100
 FULL = Concurrency(128)  # two batches, so that a slot never waits for a call
 
 _CORES = sorted(os.sched_getaffinity(0))
@@ -30,10 +29,9 @@ SERVER_CORE, CLIENT_CORE = _CORES[0], _CORES[-1]
 
 
 def model_arguments(description, seconds):
-    shared = ROOT.parent / "shared"
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--checkpoint", type=Path, default=shared / "checkpoints/opennmt-lstm-mlp")
-    parser.add_argument("--source", type=Path, default=shared / "data/multi30k/test_2016_flickr.de")
+    parser.add_argument("--checkpoint", type=Path, default=CHECKPOINT)
+    parser.add_argument("--source", type=Path, default=SOURCE)
     parser.add_argument("--beam", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=seconds, help="of each measurement")
     return parser

@@ -48,7 +48,7 @@ def search(model, decoding, options, forced=()):
         return tokens, log_probabilities, attention
 
     while True:
-        done = native.run(SimpleNamespace(step=step), [], _kernels.Bell(), 0, 1, math.inf)
+        done = native.run(SimpleNamespace(step=step), [], _kernels.Bell(), 0, 1, 0, math.inf)
         streamed += native.take_certain(7)[0]
         if done:
             return [DecodedHypothesis(*fields) for fields in native.hypotheses(7)], streamed

@@ -35,8 +35,8 @@ nb::dict fields_of(Rows rows) {
 
 // `backend` is a session, or a Python object with `admit(arrivals)` and `step(**fields)`.
 std::vector<int> run(Loop& loop, nb::handle backend, nb::list arrivals, const Bell& bell,
-                     uint64_t rings, size_t ends, double seconds) {
-  const Until until{&bell, rings, ends, seconds};
+                     uint64_t rings, size_t ends, int patience, double seconds) {
+  const Until until{&bell, rings, ends, patience, seconds};
   loop.encoding = true;
   std::vector<int> slots;
   for (const nb::handle arrival : arrivals) slots.push_back(nb::cast<int>(arrival[0]));
@@ -129,7 +129,8 @@ void bind_search(nb::module_& module) {
       .def(nb::init<>())
       .def("add", &Loop::add, "slot"_a, "settings"_a, "request"_a = 0, "streamed"_a = false)
       .def("remove", &Loop::remove)
-      .def("run", run, "backend"_a, "arrivals"_a, "bell"_a, "rings"_a, "ends"_a, "seconds"_a)
+      .def("run", run, "backend"_a, "arrivals"_a, "bell"_a, "rings"_a, "ends"_a, "patience"_a,
+           "seconds"_a)
       .def_ro("encoding", &Loop::encoding)
       .def_prop_ro("steps", &Loop::steps)
       .def_prop_ro("rows", &Loop::rows)

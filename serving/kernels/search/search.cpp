@@ -56,6 +56,7 @@ std::vector<int> Search::run(const Step& step, const Until& until) {
   using Clock = std::chrono::steady_clock;
   const auto start = Clock::now();
   std::vector<int> done;
+  int waited = 0;
   for (bool news = false; !news;) {
     if (const Rows& rows = frontier(); rows.count()) {
       const Candidates candidates = step(rows);
@@ -67,12 +68,14 @@ std::vector<int> Search::run(const Step& step, const Until& until) {
       rows_ += rows.count();
     }
     done.clear();
+    bool answered = false;
     for (const auto& [beam, request, streamed] : entries_) {
       if (beam.done()) done.push_back(beam.slot());
-      news =
-          news || (beam.done() ? streamed || !is_running(request) : streamed && beam.has_certain());
+      news = news || (streamed && (beam.done() || beam.has_certain()));
+      answered = answered || (beam.done() && !is_running(request));
     }
-    news = news || done.size() >= std::min(until.ends, entries_.size()) ||
+    news = news || (answered && waited++ >= until.patience) ||
+           done.size() >= std::min(until.ends, entries_.size()) ||
            until.bell->rings != until.rings ||
            std::chrono::duration<double>(Clock::now() - start).count() >= until.seconds;
   }

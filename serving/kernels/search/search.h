@@ -13,11 +13,12 @@ struct Bell {
   std::atomic<uint64_t> rings{0};
 };
 
-// A loop always stops when a request has nothing left running, or a stream has text. It also stops:
+// A loop always stops when a stream has text. It also stops:
 struct Until {
   const Bell* bell;
   uint64_t rings;  // when the bell has more than these
   size_t ends;     // when so many sentences are done
+  int patience;    // so many steps after a request has nothing left running
   double seconds;  // after so long
 };
 

@@ -212,6 +212,7 @@ class Search:
         bell: Bell,
         rings: int,
         ends: int,
+        patience: int,
         seconds: float,
     ) -> list[int]: ...
     @property

@@ -1,8 +1,10 @@
 """Decodes token ids on worker threads. The Python API, the CLI and the server all run this."""
 
+import contextlib
 import dataclasses
 import logging
 import os
+import sys
 import threading
 import time
 import weakref
@@ -176,6 +178,7 @@ def _withdraw(scheduler: Scheduler, request: weakref.ref[Request], _: object) ->
 
 
 def _run(worker: Worker, scheduler: Scheduler, failures: list[EngineError]) -> None:
+    _let_callers_finish()
     try:
         while not scheduler.closed:
             worker.turn()
@@ -186,6 +189,14 @@ def _run(worker: Worker, scheduler: Scheduler, failures: list[EngineError]) -> N
     for request in scheduler.close():
         request.fail(cause)
     worker.fail_all(cause)
+
+
+def _let_callers_finish() -> None:
+    """A woken worker must not take the core from the thread that is still queueing sentences."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _stop(scheduler: Scheduler, threads: list[threading.Thread], process: int) -> None:

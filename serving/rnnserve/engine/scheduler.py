@@ -5,6 +5,7 @@ import itertools
 import math
 import threading
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rnnserve.api.errors import OverloadedError, UnavailableError
 from rnnserve.bundle.manifest import Capacity
@@ -14,6 +15,14 @@ from rnnserve.engine.request import REQUEST_BYTES, REQUEST_WORK, Request, Task
 # Source tokens encoded in one turn of a loop, so that arrivals do not stall running sentences.
 ENCODER_BUDGET = 512
 _PACED_TOKENS = 128  # of large requests, on average, while a small one is running
+_BACKLOG_PATIENCE = 4
+
+
+class Pause(NamedTuple):
+    """When a worker leaves its loop, if nothing else happens."""
+
+    ends: int  # once so many sentences have ended
+    patience: int  # or so many steps after one that completes its request
 
 
 @dataclass(slots=True)
@@ -49,6 +58,10 @@ class Batch:
     @property
     def has_small(self) -> bool:
         return self.sentences > self._large.sentences
+
+    @property
+    def is_all_small(self) -> bool:
+        return not self._large.sentences
 
     @property
     def is_half_empty(self) -> bool:
@@ -115,12 +128,20 @@ class Scheduler:
                 self._drained.wait()
             if self.closed:
                 raise UnavailableError("the translator has stopped. Open a new one.")
-            self._line(request)[request] = next(self._numbers)
+            line = self._line(request)
+            # One that queues behind its like changes nothing for a worker, except by its deadline.
+            is_news = (
+                not line
+                or request.is_large
+                or min(request.deadline, request.start_by) < self.next_deadline()
+            )
+            line[request] = next(self._numbers)
             self.waiting += count
             for moment in (request.deadline, request.start_by):
                 if moment < math.inf:
                     heapq.heappush(self._deadlines, (moment, next(self._numbers), request))
-            self.bell.ring()
+            if is_news:
+                self.bell.ring()
             self._wake(count)
 
     def wait_for_work(self) -> None:
@@ -144,19 +165,18 @@ class Scheduler:
                 self._wake(1)
             return tasks
 
-    def ends_awaited(self, batch: Batch) -> int:
-        """How many running sentences must end before there is more to admit. Zero is any step.
-
-        A large request's sentences are admitted half a batch at a time, since the encoder is far
-        quicker on many.
-        """
+    def pause_for(self, batch: Batch) -> Pause:
+        """Under a backlog sentences are handled many at a time, which is far quicker for all."""
+        half = -(-batch.sentences // 2)
         if not self.waiting:
-            return batch.sentences
-        if batch.has_small and self._large:  # those are paced step by step
-            return 0
+            return Pause(batch.sentences, 0)
+        if (batch.has_small and self._large) or (
+            batch.is_paced and (self._small or batch.is_half_empty)
+        ):
+            return Pause(0, 0)  # there is more to admit after one step
         if self._small:
-            return 0 if batch.is_paced else 1
-        return 0 if batch.is_paced and batch.is_half_empty else -(-batch.sentences // 2)
+            return Pause(half, _BACKLOG_PATIENCE) if batch.is_all_small else Pause(1, 0)
+        return Pause(half, 0)
 
     def next_deadline(self) -> float:
         """Of any waiting request, or earlier."""

@@ -93,9 +93,9 @@ class Worker:
         scheduler, search = self._scheduler, self.search
         deadlines = [task.request.deadline for task in self._running.values()]
         seconds = min(scheduler.next_deadline(), *deadlines) - time.monotonic()
-        ends = scheduler.ends_awaited(self._batch)
+        pause = scheduler.pause_for(self._batch)
         try:
-            finished = search.run(self._driven, arrivals, scheduler.bell, rings, ends, seconds)
+            finished = search.run(self._driven, arrivals, scheduler.bell, rings, *pause, seconds)
         except Exception as error:
             slots = [arrival.slot for arrival in arrivals] if search.encoding else self._running
             self._survive(error, list(slots))
@@ -177,7 +177,7 @@ class Bypass:
             search.remove(0)
             search.add(0, settings)
             arrivals = [Arrival(0, sentence.source, bool(sentence.forced), sentence.inputs)]
-            while not search.run(self._session, arrivals, self._bell, 0, 1, _SIGNAL_SECONDS):
+            while not search.run(self._session, arrivals, self._bell, 0, 1, 0, _SIGNAL_SECONDS):
                 arrivals = []
             return _decoded(search, 0, 0.0, time.monotonic() - started)
         finally:
