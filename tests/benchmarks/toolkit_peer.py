@@ -15,10 +15,21 @@ from pathlib import Path
 from tests.benchmarks.workload import MAX_LENGTH
 
 TRAINING = {
-    "encoder_type": "brnn", "layers": 1, "word_vec_size": 256, "global_attention": "mlp",
-    "optim": "adam", "learning_rate": 0.003, "batch_size": 32, "train_steps": 500, "seed": 1,
-    "save_data": "run", "save_model": "model", "overwrite": True, "bucket_size": 30000,
-    "src_vocab": "./vocab.src", "tgt_vocab": "./vocab.tgt",
+    "encoder_type": "brnn",
+    "layers": 1,
+    "word_vec_size": 256,
+    "global_attention": "mlp",
+    "optim": "adam",
+    "learning_rate": 0.003,
+    "batch_size": 32,
+    "train_steps": 500,
+    "seed": 1,
+    "save_data": "run",
+    "save_model": "model",
+    "overwrite": True,
+    "bucket_size": 30000,
+    "src_vocab": "./vocab.src",
+    "tgt_vocab": "./vocab.tgt",
 }
 
 

@@ -42,3 +42,13 @@ def test_format_2(backend):
         assert translator.bundle.manifest.format_version == 2
         ours = translator.translate([line["source"] for line in lines], max_length=9)
     assert [each.text for each in ours] == [line["greedy"] for line in lines]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "onnxruntime"])
+def test_a_lemmatiser_of_format_2_says_what_stanza_said(backend):
+    """It has the parts that the other lacks: a signature, a copy head, verdicts, a dictionary."""
+    text = (BUNDLES.parent / "checkpoints" / "stanza-copy-edits" / "expected.jsonl").read_bytes()
+    lines = [json.loads(line) for line in text.splitlines()]
+    with Translator(BUNDLES / "format-2-lemmatiser", backend=backend, threads=1) as translator:
+        ours = translator.translate([line["source"] for line in lines])
+    assert [each.text for each in ours] == [line["greedy"] for line in lines]

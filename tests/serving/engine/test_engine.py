@@ -4,6 +4,7 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 from msgspec.structs import replace
 
@@ -15,6 +16,8 @@ from rnnserve.bundle.writer import seal
 from rnnserve.engine.engine import Engine
 from rnnserve.engine.search import Sentence, search_settings
 from rnnserve_models.reference import Reference
+from tests.serving.live_server import eventually
+from tests.serving.translate.test_processes import in_a_child
 from tests.support import bundle_of, tiny_spec
 
 DEEP = {"cell": "lstm", "wiring": "luong", "input_feeding": True, "decoder_layers": 3}
@@ -203,3 +206,54 @@ def test_attention_is_the_same_when_a_large_search_decodes_its_best_again(engine
         alone = Options(beam=1, max_length=len(hypothesis.tokens), attention=True)
         (forced,) = engine.submit([Sentence(source, alone, hypothesis.tokens)]).result()
         np.testing.assert_allclose(hypothesis.attention, forced.hypotheses[0].attention, atol=1e-6)
+
+
+@pytest.mark.parametrize("news", ["arrival", "cancellation", "deadline"])
+def test_the_native_loop_comes_back_for_news(tmp_path, news):
+    """Without it, the endless sentence would run for all of its 4,000 steps first."""
+    spec = tiny_spec(target_vocabulary=30_000, decoder_size=256)
+    with running(bundle_of(spec, tmp_path / "bundle")) as engine:
+        deadline = time.monotonic() + 0.2 if news == "deadline" else None
+        future = engine.submit([ENDLESS], deadline=deadline)
+        eventually(lambda: engine.load().steps or future.done(), "a step")
+        if news == "arrival":
+            engine.submit([Sentence([4], Options(max_length=1))]).result()
+        else:
+            assert news == "deadline" or future.cancel()
+            eventually(lambda: not engine.load().running, "a free slot")
+        assert engine.load().steps < 4000
+
+
+def test_a_backlog_is_encoded_in_large_batches(tiny):
+    with running(open_bundle(tiny), backend="onnxruntime") as engine:
+        backend, sizes = engine.workers[0].backend, []
+        admit = backend.admit
+        backend.admit = lambda arrivals: (sizes.append(len(arrivals)), admit(arrivals))[1]
+        dice = random.Random(0)
+        sources = (dice.choices(range(3, 31), k=dice.randint(5, 25)) for _ in range(1000))
+        engine.submit([Sentence(source, Options(beam=5)) for source in sources]).result()
+    assert sum(sizes) == 1000 and len(sizes) <= 45
+
+
+def test_a_sentence_on_its_callers_thread_is_what_a_worker_makes_of_it(engine):
+    sentences = mixed_sentences(30)
+    assert outputs(map(engine.decode_here, sentences)) == outputs(engine.submit(sentences).result())
+    future = engine.submit([ENDLESS] * 500)
+    assert engine.decode_here(SHORT) is None
+    future.cancel()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_spare_threads_change_no_bit_and_then_sleep(tmp_path, monkeypatch, precision):
+    monkeypatch.setattr("rnnserve.backends.native.executor._LARGE_MODEL_BYTES", 0)
+    spec = tiny_spec(target_vocabulary=9001, decoder_size=200)
+    bundle, sentences = bundle_of(spec, tmp_path / "bundle", precision), mixed_sentences(12)
+    with running(bundle) as engine:
+        expected = outputs(engine.submit(sentences).result())
+    with running(bundle, threads=3) as engine:
+        assert outputs(map(engine.decode_here, sentences)) == expected
+        assert outputs(engine.submit(sentences).result()) == expected
+        assert in_a_child(lambda: outputs(map(engine.decode_here, sentences))) == expected
+        others = [t.id for t in psutil.Process().threads() if t.id != threading.get_native_id()]
+        eventually(lambda: all(psutil.Process(t).status() != "running" for t in others), "sleep")

@@ -154,3 +154,31 @@ def test_the_wait_limit_ends_once_a_sentence_has_started():
     scheduler.add(second)
     scheduler.admit(batch_of(1))
     assert scheduler.overdue(second.start_by + 1) == [second]
+
+
+def test_a_worker_pauses_less_often_the_longer_the_queue():
+    def pause(*requests):
+        scheduler, batch = Scheduler(max_queue=10_000), batch_of(8, 40)
+        for request in requests:
+            scheduler.add(request)
+        fill(scheduler, batch)
+        return scheduler.pause_for(batch)
+
+    assert pause(request_of(1), request_of(2)) == (3, 0)  # as soon as a request is answered
+    assert pause(request_of(1000)) == (4, 0)
+    assert pause(*(request_of(1) for _ in range(20))) == (4, 4)
+    assert pause(request_of(1), request_of(1000)) == (0, 0)
+
+
+def test_the_bell_rings_only_for_what_could_change_a_batch():
+    scheduler = Scheduler(max_queue=100)
+
+    def rings(action, request):
+        before = scheduler.bell.rings
+        action(request)
+        return scheduler.bell.rings > before
+
+    assert rings(scheduler.add, first := request_of(1))
+    assert not rings(scheduler.add, request_of(1))
+    assert rings(scheduler.add, request_of(1, deadline=5))
+    assert rings(scheduler.withdraw, first)

@@ -3,6 +3,7 @@ import random
 import unicodedata
 
 import pytest
+import sentencepiece
 from subword_nmt.apply_bpe import BPE
 
 from rnnserve.api.errors import InputError
@@ -220,3 +221,43 @@ def test_a_librarys_failure_refuses_that_text_alone(monkeypatch):
     monkeypatch.setattr(words.splitter, "split", lambda text: [text][len(text) // 5])
     with pytest.raises(InputError, match=r"could not split this text \(IndexError"):
         words.split("too long")
+
+
+@every_kind
+def test_texts_split_together_are_split_as_each_alone(name):
+    texts = [*CORPUS, "", " a  b ", "x </s> y", "e\u0301\xa0a", "a\xadb", "｟newline｠ a"]
+    together = codec(name).split_ahead(texts)
+    assert set(CORPUS) <= set(together)
+    assert together == {text: codec(name).split(text) for text in together}
+
+
+@pytest.mark.parametrize(
+    "training",
+    [
+        {},
+        {"byte_fallback": True},
+        {"add_dummy_prefix": False},
+        {"remove_extra_whitespaces": False},
+        {"treat_whitespace_as_suffix": True},
+    ],
+)
+def test_pieces_are_joined_as_sentencepiece_joins_them(training):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS),
+        model_writer=model,
+        vocab_size=400,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        **training,
+    )
+    library, draw = (
+        sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()),
+        random.Random(0),
+    )
+    tokens = [library.id_to_piece(index) for index in range(len(library))]
+    common = [token for token in tokens if "<" not in token] + ["▁"] * 5
+    ours = make("sentencepiece", tokens, model.getvalue())
+    for _ in range(500):
+        pieces = draw.choices(draw.choice([tokens, common, common]), k=draw.randint(1, 5))
+        assert ours.join(pieces) == library.decode_pieces(pieces).replace("▁", " "), pieces
