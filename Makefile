@@ -33,7 +33,13 @@ format: .venv/dev
 bench: .venv/dev
 	$(BIN)/python -m tests.benchmarks.report --peers $(PEERS) $(if $(CHECKPOINT),--checkpoint '$(CHECKPOINT)') $(if $(SOURCE),--source '$(SOURCE)') $(ONLY)
 
+# Where rnnserve cannot be installed, CMake and nanobind build its kernels in place.
 test-gpu:
+	-PYTHONPATH=serving $(GPU_PYTHON) -c 'import rnnserve.compiled._kernels' 2>/dev/null || { \
+		cmake -S serving/kernels -B build/kernels -DCMAKE_BUILD_TYPE=Release \
+			-DPython_EXECUTABLE=$$($(GPU_PYTHON) -c 'import sys; print(sys.executable)') \
+			-Dnanobind_DIR=$$($(GPU_PYTHON) -m nanobind --cmake_dir) && \
+		cmake --build build/kernels -j 8 && cp build/kernels/_kernels*.so serving/rnnserve/compiled; }
 	PYTHONPATH=serving:export:models $(GPU_PYTHON) -m pytest tests/gpu
 
 bench-gpu:

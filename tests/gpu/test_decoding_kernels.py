@@ -10,8 +10,8 @@ pytest.importorskip("cuda.bindings")
 from rnnserve.backends.gpu.kernels import DecodingKernels, Selection, State, state_table
 
 
-def kernels(memory, precision="fp32"):
-    return DecodingKernels(memory.stream.device, precision, memory.stream.handle)
+def kernels(memory):
+    return DecodingKernels(memory.stream.device, memory.stream.handle)
 
 
 def unconstrained(count):
@@ -25,52 +25,55 @@ def unconstrained(count):
     }
 
 
-def assert_selects(memory, precision, logits, top_k, constraints):
-    logits = logits.astype(FLOATS[precision])
+def assert_selects(memory, logits, top_k, constraints):
+    logits = logits.astype(np.float32)
     tokens = np.full((len(logits), top_k), 77, np.int32)
     scores = np.full(tokens.shape, 77, np.float32)
     arguments = Selection(
         **{name: memory.put(array) for name, array in constraints.items()},
         logits=memory.put(logits),
-        scratch=memory.put(np.full(logits.shape, np.nan, np.float32)),
         tokens=memory.put(tokens),
         log_probabilities=memory.put(scores),
         vocabulary=logits.shape[1],
         top_k=top_k,
     )
-    kernels(memory, precision).select(len(logits), arguments)
+    kernels(memory).select(len(logits), arguments)
     expected = expected_candidates(logits, Rows(None, None, None, top_k, **constraints))
     np.testing.assert_array_equal(memory.get(arguments.tokens, tokens), expected.tokens)
     actual = memory.get(arguments.log_probabilities, scores)
     np.testing.assert_allclose(actual, expected.log_probabilities, atol=2e-5)
 
 
-@pytest.mark.parametrize("precision", FLOATS)
 @pytest.mark.parametrize(("vocabulary", "top_k"), [(1, 1), (5, 9), (257, 10), (3001, 4)])
-def test_selection_under_every_constraint(memory, precision, vocabulary, top_k):
+def test_selection_under_every_constraint(memory, vocabulary, top_k):
     random = np.random.default_rng(vocabulary)
     logits = random.normal(0, 3, (12, vocabulary))
-    assert_selects(memory, precision, logits, top_k, random_constraints(random, 12, vocabulary))
+    assert_selects(memory, logits, top_k, random_constraints(random, 12, vocabulary))
 
 
 def test_ties_go_to_the_lower_id_even_within_one_thread(memory):
     logits = np.zeros((2, 1100))
     logits[1, [1027, 3, 259, 771, 40]] = 2
-    assert_selects(memory, "fp32", logits, 7, unconstrained(2))
+    assert_selects(memory, logits, 7, unconstrained(2))
+
+
+def test_one_thread_may_hold_more_of_the_best_than_it_keeps(memory):
+    logits = np.zeros((1, 256 * 12))
+    logits[0, 7::256] = 1 + np.random.default_rng(0).permutation(12)
+    assert_selects(memory, logits, 14, unconstrained(1))
 
 
 def test_more_candidates_than_threads(memory):
     logits = np.random.default_rng(0).permutation(280)[None] / 50
-    assert_selects(memory, "fp32", logits, 300, unconstrained(1))
+    assert_selects(memory, logits, 300, unconstrained(1))
 
 
-@pytest.mark.parametrize("precision", FLOATS)
-def test_logits_that_are_not_finite(memory, precision):
+def test_logits_that_are_not_finite(memory):
     logits = np.tile(np.arange(4.0), (5, 1))
     logits[0, 1], logits[1, 2], logits[2], logits[3, 3] = np.nan, np.inf, -np.inf, -np.inf
     constraints = unconstrained(5)
     constraints["forced"][0] = 2
-    assert_selects(memory, precision, logits, 4, constraints)
+    assert_selects(memory, logits, 4, constraints)
 
 
 def test_a_certain_token_can_be_banned(memory):
@@ -79,7 +82,7 @@ def test_a_certain_token_can_be_banned(memory):
         "penalty_tokens": np.array([1], np.int32),
         "penalty_factors": np.array([np.inf], np.float32),
     }
-    assert_selects(memory, "fp32", np.array([[0, 100.0, 1]]), 3, constraints)
+    assert_selects(memory, np.array([[0, 100.0, 1]]), 3, constraints)
 
 
 @pytest.mark.parametrize("kind", FLOATS.values())

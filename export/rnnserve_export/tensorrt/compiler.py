@@ -7,7 +7,7 @@ run this same code.
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -17,7 +17,7 @@ import onnx
 from tqdm import tqdm
 
 from rnnserve.api.errors import EngineError
-from rnnserve.backends.gpu.shapes import GpuPrecision, Range, encoder_ranges, step_ranges
+from rnnserve.backends.gpu.shapes import GpuPrecision, Profile, encoder_profiles, step_profiles
 from rnnserve.backends.gpu.tensorrt_log import TensorRtLog
 from rnnserve.bundle import graph_names as names
 from rnnserve.bundle.manifest import ENCODER, STEP
@@ -42,19 +42,19 @@ class Compiler:
         """The encoder's engine and the step's."""
         encoder, step = (
             self._compile(
-                prepare(bundle, name, precision, plugin), ranges(bundle.manifest.capacity)
+                prepare(bundle, name, precision, plugin), profiles(bundle.manifest.capacity)
             )
-            for name, ranges in ((ENCODER, encoder_ranges), (STEP, step_ranges))
+            for name, profiles in ((ENCODER, encoder_profiles), (STEP, step_profiles))
         )
         return encoder, step
 
-    def _compile(self, model: onnx.ModelProto, ranges: Mapping[str, Range]) -> bytes:
+    def _compile(self, model: onnx.ModelProto, profiles: Sequence[Profile]) -> bytes:
         trt, name = self._trt, model.graph.name
         network = self._builder.create_network(
             1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         )
         parser = trt.OnnxParser(network, self._log.logger)  # it owns the weights until the end
-        config = self._configure(model, ranges)
+        config = self._configure(model, profiles)
         cache = self._attach_timings(config)
         with tempfile.TemporaryDirectory(prefix="rnnserve-") as folder:
             path = Path(folder, "model.onnx")
@@ -73,17 +73,18 @@ class Compiler:
             self.timings = bytes(cache.serialize())
         return bytes(engine)
 
-    def _configure(self, model: onnx.ModelProto, ranges: Mapping[str, Range]) -> Any:
+    def _configure(self, model: onnx.ModelProto, profiles: Sequence[Profile]) -> Any:
         config = self._builder.create_builder_config()
         config.clear_flag(self._trt.BuilderFlag.TF32)  # on by default, with fp16's ten bits
-        profile = self._builder.create_optimization_profile()
-        for port in model.graph.input:
-            dimensions = [
-                ranges[d.dim_param] if d.dim_param else (d.dim_value,) * 3
-                for d in port.type.tensor_type.shape.dim
-            ]
-            profile.set_shape(port.name, *zip(*dimensions, strict=True))
-        config.add_optimization_profile(profile)
+        for ranges in profiles:
+            profile = self._builder.create_optimization_profile()
+            for port in model.graph.input:
+                dimensions = [
+                    ranges[d.dim_param] if d.dim_param else (d.dim_value,) * 3
+                    for d in port.type.tensor_type.shape.dim
+                ]
+                profile.set_shape(port.name, *zip(*dimensions, strict=True))
+            config.add_optimization_profile(profile)
         return config
 
     def _attach_timings(self, config: Any) -> Any:

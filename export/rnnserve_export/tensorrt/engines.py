@@ -10,6 +10,8 @@ from rnnserve.api.errors import BundleError, EngineError, UnavailableError
 from rnnserve.backends.gpu import engine_cache
 from rnnserve.backends.gpu.device import Device, open_device
 from rnnserve.backends.gpu.engine_cache import Engines, Record
+from rnnserve.backends.gpu.plugin import load_plugin_library
+from rnnserve.backends.gpu.rehearsal import rehearse
 from rnnserve.backends.gpu.shapes import GpuPrecision
 from rnnserve.backends.gpu.tensorrt_runner import open_engines, prepare_plugin, target_of
 from rnnserve.backends.probes import check_probes
@@ -20,8 +22,9 @@ from rnnserve_export.tensorrt.compiler import Compiler
 @dataclasses.dataclass(frozen=True)
 class Built:
     path: Path
-    record: Record
+    engines: Engines
     difference: float  # the largest, from the CPU's log-probabilities
+    device_bytes: int  # that serving needs, with the weights
     reused: bool
 
 
@@ -30,6 +33,7 @@ def build_engines(
     precision: GpuPrecision = "fp32",
     *,
     plugin: bool = True,
+    library: Path | None = None,
     force: bool = False,
     tell: Callable[[str], None] | None = None,
 ) -> Built:
@@ -39,6 +43,8 @@ def build_engines(
     say = tell or (lambda _: None)
     device = open_device(0)
     target = target_of(device)
+    if library is not None:
+        load_plugin_library(library)
     record = Record(target, bundle.checksum, engine_cache.bundle_folder(bundle), precision, plugin)
     if not force and (built := _reuse(device, bundle, record)) is not None:
         return built
@@ -53,10 +59,10 @@ def build_engines(
     engine_cache.save_timings(target, compiler.timings)
     say("Checking them against the CPU's results.")
     try:
-        difference = _verify(device, bundle, engines)
+        findings = _verify(device, bundle, engines)
     except EngineError as error:
         raise EngineError(f"the engines were not kept: {error}") from None
-    return Built(engine_cache.save_engines(engines), record, difference, reused=False)
+    return Built(engine_cache.save_engines(engines), engines, *findings, reused=False)
 
 
 def _reuse(device: Device, bundle: Bundle, wanted: Record) -> Built | None:
@@ -64,12 +70,16 @@ def _reuse(device: Device, bundle: Bundle, wanted: Record) -> Built | None:
         engines = engine_cache.load_engines(bundle, wanted.target)
         if (engines.record.precision, engines.record.plugin) != (wanted.precision, wanted.plugin):
             return None
-        difference = _verify(device, bundle, engines)
+        findings = _verify(device, bundle, engines)
     except (UnavailableError, EngineError):
         return None
     path = engine_cache.engines_path(bundle.checksum, wanted.target)
-    return Built(path, engines.record, difference, reused=True)
+    return Built(path, engines, *findings, reused=True)
 
 
-def _verify(device: Device, bundle: Bundle, engines: Engines) -> float:
-    return check_probes(open_engines(device, bundle, bundle.manifest.capacity, engines), bundle)
+def _verify(device: Device, bundle: Bundle, engines: Engines) -> tuple[float, int]:
+    capacity = bundle.manifest.capacity
+    backend = open_engines(device, bundle, capacity, engines)
+    difference = check_probes(backend, bundle)
+    rehearse(backend, bundle, capacity)
+    return difference, backend.device_bytes + len(engines.encoder) + len(engines.step)

@@ -1,5 +1,8 @@
 """Every failure that rnnserve reports. A message names the cause and the remedy, in one line."""
 
+import shlex
+import sys
+
 
 class RnnserveError(Exception):
     """The base of all errors below."""
@@ -37,9 +40,23 @@ class EngineError(RnnserveError):
 
 def missing_extra(package: str, extra: str, purpose: str) -> UnavailableError:
     return UnavailableError(
-        f"{purpose} needs {package}. Install rnnserve's '{extra}' extra: "
-        f"pip install '.[{extra}]' in its source folder."
+        f"{purpose} needs {package}. Install rnnserve's '{extra}' extra: {install_command(extra)}"
     )
+
+
+def install_command(extra: str) -> str:
+    """For this very Python, and for someone who has no source folder."""
+    from importlib import metadata
+
+    pip = f"{shlex.quote(sys.executable)} -m pip"
+    try:
+        listed = [each.partition(";") for each in metadata.requires("rnnserve") or ()]
+    except metadata.PackageNotFoundError:  # it runs from its source folder after all
+        return f"{pip} install '.[{extra}]'"
+    wanted = [name.strip() for name, _, marker in listed if f'extra == "{extra}"' in marker]
+    # The two builds of ONNX Runtime own the same files, so both go before one comes back.
+    first = f"{pip} uninstall -y onnxruntime onnxruntime-gpu && " if extra == "gpu" else ""
+    return f"{first}{pip} install {shlex.join(wanted)}"
 
 
 def printable(text: str) -> str:

@@ -82,5 +82,6 @@ def _open_best(bundle: "Bundle", capacity: Capacity, workers: int) -> list["Back
             reason = " ".join(obstacles) or "This GPU has engines for the bundle."
             _log.info("chose the %s back end. %s", name, reason)
             return [backend]
-    _log.info("chose the cpu back end. %s", " ".join(obstacles))
+    # There is a driver and a bundle that a GPU could run, so the user probably expects one.
+    _log.warning("chose the cpu back end. %s", " ".join(obstacles))
     return open_backends(bundle, "cpu", capacity, workers)

@@ -6,7 +6,7 @@ from importlib import metadata
 
 import click
 
-from rnnserve.api.errors import RnnserveError
+from rnnserve.api.errors import RnnserveError, install_command
 from rnnserve.backends.gpu import requirements
 
 Finding = tuple[str, str]
@@ -58,7 +58,7 @@ def _libraries() -> Iterator[Finding]:
         yield (
             "conflict",
             "onnxruntime and onnxruntime-gpu overwrite each other's files. "
-            "Run 'make install-gpu' in rnnserve's source folder.",
+            f"Run: {install_command('gpu')}",
         )
 
 

@@ -67,6 +67,10 @@ class Engine:
         )
         backends = self._open()
         check_probes(backends[0], bundle)
+        if backends[0].name in GPU_BACKENDS:
+            from rnnserve.backends.gpu.rehearsal import rehearse
+
+            rehearse(backends[0], bundle, self._capacity)
         self.backend_name = backends[0].name
         self.threads = len(backends)
         self._bypass = Bypass(backends[0]) if type(backends[0]) is CpuBackend else None

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import zipfile
 
 import pytest
 from click.testing import CliRunner
@@ -78,9 +79,23 @@ def test_engines_that_differ_from_the_cpu_are_refused_and_the_old_ones_stay(
 
 def test_weights_past_fp16s_range_are_refused(host_tensorrt, tmp_path):
     spec = tiny_spec()
-    spec.output.bias[5] = -1e6
+    spec.target_embedding[5, 0] = -1e6
     with pytest.raises(EngineError, match=r"1e\+06 does not fit in fp16"):
         run_build(bundle_of(spec, tmp_path / "bundle"), "--precision", "fp16")
+
+
+def test_plain_engine_files_come_with_the_lines_that_load_them(built, small, tmp_path):
+    said = run_build(small("gru"), "--output", str(tmp_path / "my engines"))
+    assert "MB of GPU memory" in said
+    with zipfile.ZipFile(built) as cached:
+        for name in ("encoder.engine", "step.engine"):
+            assert (tmp_path / "my engines" / name).read_bytes() == cached.read(name)
+    assert f"trtexec '--loadEngine={tmp_path}/my engines/step.engine' --dynamicPlugins=" in said
+
+
+def test_a_file_that_is_no_plugin_library_is_refused(host_tensorrt, small):
+    with pytest.raises(UnavailableError, match="not rnnserve's plugin library"):
+        run_build(small("gru"), "--plugin-library", __file__)
 
 
 def test_without_engines_the_error_gives_the_command(built, small):

@@ -48,7 +48,7 @@ def test_the_real_parser_creates_the_plugin_from_the_node(small, model):
         import os
         sys.modules["tensorrt"] = trt
         from rnnserve.backends.gpu import plugin
-        from rnnserve.backends.gpu.shapes import step_ranges
+        from rnnserve.backends.gpu.shapes import step_profiles
         from rnnserve_export.tensorrt.prepare import prepare
 
         def create_and_leave(creator, *arguments, create=plugin.AttentionCreator.create_plugin):
@@ -60,7 +60,7 @@ def test_the_real_parser_creates_the_plugin_from_the_node(small, model):
         plugin.AttentionCreator.create_plugin = create_and_leave
         plugin.register_plugins()
         step = prepare(bundle, "decoder_step.onnx", "fp16", plugin=True)
-        compiler._compile(step, step_ranges(bundle.manifest.capacity))
+        compiler._compile(step, step_profiles(bundle.manifest.capacity))
     """
     name = {"gru": "AdditiveAttention", "dot": "DotAttention"}[model]
     assert run(script, small(model)) == f"{name} True\n"
@@ -68,7 +68,7 @@ def test_the_real_parser_creates_the_plugin_from_the_node(small, model):
 
 def test_a_build_fails_unless_the_parser_took_the_plugin(small):
     script = """
-        from rnnserve.backends.gpu.shapes import step_ranges
+        from rnnserve.backends.gpu.shapes import step_profiles
         from rnnserve.bundle.weights import load_weights, read_graph
         from rnnserve_export.tensorrt.prepare import prepare
 
@@ -76,7 +76,7 @@ def test_a_build_fails_unless_the_parser_took_the_plugin(small):
         exported = load_weights(bundle, read_graph(bundle, name))
         for model in (prepare(bundle, name, "fp32", plugin=True), exported):
             try:
-                compiler._compile(model, step_ranges(bundle.manifest.capacity))
+                compiler._compile(model, step_profiles(bundle.manifest.capacity))
             except EngineError as error:
                 print(error)
     """

@@ -1,21 +1,25 @@
 """The back end that `cuda` and `tensorrt` share. They differ only in what runs the graphs.
 
 The pool, the state and the logits stay on the device. A step sends each row's few integers,
-and gets its candidates back.
+and gets its candidates back. With TensorRT, all of that is one captured graph.
 """
 
 import bisect
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rnnserve.backends.contract import FIRST_STEP, NO_TOKEN, Arrival, Candidates, Ints, Rows
 from rnnserve.backends.gpu import shapes
 from rnnserve.backends.gpu.buffers import (
     FORCED,
     PARENTS,
+    PENALTY_FACTORS,
     PENALTY_OFFSETS,
+    PENALTY_TOKENS,
     SEEDS,
     TEMPERATURES,
     Buffers,
@@ -28,11 +32,14 @@ from rnnserve.backends.gpu.stream import Stream, Transfer
 from rnnserve.bundle import graph_names as names
 from rnnserve.bundle.manifest import Capacity, Model
 
+_Arrays = Mapping[str, NDArray[Any]]
+
 
 class Runner(Protocol):
     """Enqueues the graphs on the buffers' stream."""
 
     name: str
+    can_be_captured: bool  # whether `step` may be recorded in a CUDA graph
 
     def encode(self, tensors: Tensors) -> None: ...
 
@@ -52,42 +59,58 @@ class GpuBackend:
         self._buckets = shapes.buckets(capacity)
         self._lengths = np.zeros(capacity.slots, np.int32)  # zero where a slot is free
         self._previous_rows = 0
+        # By bucket and top-k: what launches the whole step, and where its candidates arrive.
+        self._graphs: dict[tuple[int, int], tuple[Callable[[], None], _Arrays]] = {}
         with device.current():
             self._stream = Stream(device)
-            self._kernels = DecodingKernels(device, precision, self._stream.handle)
+            self._kernels = DecodingKernels(device, self._stream.handle)
             self._buffers = Buffers(self._stream, model, capacity, precision)
             self._penalties = Transfer(self._stream, {})
             self._results = Transfer(self._stream, {})
+            self._attention = Transfer(self._stream, {})
             self._stream.synchronize()
             self._runner = open_runner(self._buffers)
         self.name = self._runner.name
         self.tolerance = TOLERANCE[precision]
 
+    @property
+    def device_bytes(self) -> int:
+        """Its buffers and TensorRT's working memory. The runtime's copy of the weights is extra."""
+        return self._stream.allocated
+
     def admit(self, arrivals: Sequence[Arrival]) -> None:
-        batch = shapes.encoder_batch(self._capacity)
-        by_length = sorted(arrivals, key=lambda arrival: len(arrival.source))
+        waiting = sorted(arrivals, key=lambda arrival: -len(arrival.source))
+        limits = shapes.encoder_limits(self._capacity)
         with self._device.current():
-            for start in range(0, len(by_length), batch):
-                self._encode(by_length[start : start + batch])
+            while waiting:
+                profile = shapes.encoder_profile(self._capacity, len(waiting[0].source))
+                batch, _ = limits[min(profile, len(limits) - 1)]
+                self._encode(waiting[:batch])
+                del waiting[:batch]
 
     def step(self, rows: Rows) -> Candidates:
         self._check(rows)
-        count = len(rows.slots)
+        count, top_k = len(rows.slots), rows.top_k
         bucket = self._buckets[bisect.bisect_left(self._buckets, count)]
         lengths = self._lengths[rows.slots]
-        buffers, inputs = self._buffers, self._buffers.rows.addresses
-        with self._device.current():
-            self._send(rows, lengths, bucket)
-            self._kernels.gather_states(
-                bucket,
-                buffers.state_table,
-                buffers.state_count,
-                inputs[PARENTS],
-                inputs[names.SLOTS],
-            )
-            self._runner.step(bucket)
-            self._previous_rows = count
-            return self._select(rows, int(lengths.max()) if rows.attention else 0)
+        self._device.stay_current()
+        penalties = self._fill(rows, lengths, bucket)
+        if penalties is self._buffers.rows and self._runner.can_be_captured:
+            if (bucket, top_k) not in self._graphs:
+                results = self._arrange(bucket, top_k)
+                work = partial(self._enqueue, bucket, top_k, penalties)
+                self._graphs[bucket, top_k] = self._stream.capture(work), results
+            launch, results = self._graphs[bucket, top_k]
+            launch()
+        else:
+            results = self._arrange(bucket, top_k)
+            self._enqueue(bucket, top_k, penalties)
+        attention = self._fetch_attention(count, int(lengths.max())) if rows.attention else None
+        self._stream.synchronize()
+        self._previous_rows = count
+        # Copies, because pinned memory is freed with the back end.
+        tokens, scores = (array.reshape(bucket, top_k)[:count].copy() for array in results.values())
+        return Candidates(tokens, scores, None if attention is None else attention.copy())
 
     def release(self, slots: Sequence[int]) -> None:
         self._lengths[list(slots)] = 0
@@ -129,60 +152,68 @@ class GpuBackend:
             _require_within("a penalised token", rows.penalty_tokens, 0, vocabulary)
             _require_within("an offset", rows.penalty_offsets, 0, len(rows.penalty_tokens) + 1)
 
-    def _send(self, rows: Rows, lengths: Ints, bucket: int) -> None:
-        count, arrays = len(rows.slots), self._buffers.rows.arrays
+    def _fill(self, rows: Rows, lengths: Ints, bucket: int) -> Transfer:
+        """Writes the rows into pinned memory, and returns what holds their penalties."""
+        count, transfer, arrays = len(rows.slots), self._buffers.rows, self._buffers.rows.arrays
         for name, given, padding in (
             (names.TOKENS, rows.tokens, 0),
             (names.SLOTS, rows.slots, self._capacity.slots),
             (names.LENGTHS, lengths, 1),
             (PARENTS, rows.parents, FIRST_STEP),
+            (FORCED, rows.forced, NO_TOKEN),
+            (TEMPERATURES, rows.temperatures, 0),
+            (SEEDS, rows.seeds, 0),
         ):
-            arrays[name][:count] = given
+            arrays[name][:count] = padding if given is None else given
             arrays[name][count:bucket] = padding
-        arrays[FORCED][:count] = NO_TOKEN if rows.forced is None else rows.forced
-        arrays[TEMPERATURES][:count] = 0 if rows.temperatures is None else rows.temperatures
-        arrays[SEEDS][:count] = 0 if rows.seeds is None else rows.seeds
-        arrays[PENALTY_OFFSETS][: count + 1] = 0
-        if rows.penalty_tokens is not None and rows.penalty_factors is not None:
-            arrays[PENALTY_OFFSETS][: count + 1] = rows.penalty_offsets
-            self._penalties.send({"tokens": rows.penalty_tokens, "factors": rows.penalty_factors})
-        self._buffers.rows.upload()
+        offsets, tokens, factors = rows.penalty_offsets, rows.penalty_tokens, rows.penalty_factors
+        if offsets is None or tokens is None or factors is None:
+            arrays[PENALTY_OFFSETS][: bucket + 1] = 0
+            return transfer
+        arrays[PENALTY_OFFSETS][: count + 1] = offsets
+        arrays[PENALTY_OFFSETS][count : bucket + 1] = offsets[-1]
+        if len(tokens) > len(arrays[PENALTY_TOKENS]):
+            self._penalties.send({PENALTY_TOKENS: tokens, PENALTY_FACTORS: factors})
+            return self._penalties
+        arrays[PENALTY_TOKENS][: len(tokens)] = tokens
+        arrays[PENALTY_FACTORS][: len(tokens)] = factors
+        return transfer
 
-    def _select(self, rows: Rows, attended: int) -> Candidates:
-        count, buffers, results = len(rows.slots), self._buffers, self._results
-        results.arrange(
-            {
-                "tokens": (np.int32, count * rows.top_k),
-                "log_probabilities": (np.float32, count * rows.top_k),
-                "attention": (np.float32, count * attended),
-            }
+    def _arrange(self, bucket: int, top_k: int) -> _Arrays:
+        size = bucket * top_k
+        self._results.arrange({"tokens": (np.int32, size), "scores": (np.float32, size)})
+        return self._results.arrays
+
+    def _enqueue(self, bucket: int, top_k: int, penalties: Transfer) -> None:
+        buffers, inputs, results = self._buffers, self._buffers.rows.addresses, self._results
+        buffers.rows.upload()
+        self._kernels.gather_states(
+            bucket, buffers.state_table, buffers.state_count, inputs[PARENTS], inputs[names.SLOTS]
         )
-        inputs = buffers.rows.addresses
+        self._runner.step(bucket)
         selection = Selection(
             logits=buffers.logits.address,
-            scratch=buffers.scratch.address,
             forced=inputs[FORCED],
             penalty_offsets=inputs[PENALTY_OFFSETS],
-            penalty_tokens=self._penalties.addresses.get("tokens", 0),
-            penalty_factors=self._penalties.addresses.get("factors", 0),
+            penalty_tokens=penalties.addresses[PENALTY_TOKENS],
+            penalty_factors=penalties.addresses[PENALTY_FACTORS],
             temperatures=inputs[TEMPERATURES],
             seeds=inputs[SEEDS],
             tokens=results.addresses["tokens"],
-            log_probabilities=results.addresses["log_probabilities"],
+            log_probabilities=results.addresses["scores"],
             vocabulary=self._model.target_vocabulary,
-            top_k=rows.top_k,
+            top_k=top_k,
         )
-        self._kernels.select(count, selection)
-        if attended:
-            trimmed = (results.addresses["attention"], attended * np.float32().itemsize)
-            self._kernels.copy_rows(count, buffers.weights.row, trimmed)
+        self._kernels.select(bucket, selection)
         results.download()
-        self._stream.synchronize()
-        # Copies, because pinned memory is freed with the back end.
-        tokens, log_probabilities, attention = (
-            array.reshape(count, len(array) // count).copy() for array in results.arrays.values()
-        )
-        return Candidates(tokens, log_probabilities, attention if attended else None)
+
+    def _fetch_attention(self, count: int, width: int) -> NDArray[np.float32]:
+        transfer = self._attention
+        transfer.arrange({"weights": (np.float32, count * width)})
+        trimmed = (transfer.addresses["weights"], width * np.float32().itemsize)
+        self._kernels.copy_rows(count, self._buffers.weights.row, trimmed)
+        transfer.download()
+        return transfer.arrays["weights"].reshape(count, width)
 
 
 def _require_within(what: str, values: Ints, least: int, end: int) -> None:

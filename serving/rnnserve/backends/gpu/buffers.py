@@ -14,7 +14,10 @@ from rnnserve.bundle import graph_names as names
 from rnnserve.bundle.manifest import Capacity, Model
 
 PARENTS, FORCED, TEMPERATURES, SEEDS = "parents", "forced", "temperatures", "seeds"
-PENALTY_OFFSETS = "penalty_offsets"
+PENALTY_OFFSETS, PENALTY_TOKENS = "penalty_offsets", "penalty_tokens"
+PENALTY_FACTORS = "penalty_factors"
+
+_USUAL_PENALTIES = 4  # for each row: a few banned tokens. A step with more sends them apart.
 
 
 class Tensor(NamedTuple):
@@ -41,22 +44,27 @@ class Buffers:
     ) -> None:
         self.stream, self.capacity, self.precision = stream, capacity, precision
         rows, length = capacity.rows, capacity.source_length
-        slots, batch = shapes.pool_slots(capacity), shapes.encoder_batch(capacity)
+        slots, limits = shapes.pool_slots(capacity), shapes.encoder_limits(capacity)
+        batch, tokens = limits[0][0], max(count * longest for count, longest in limits)
         states = {names.state(index): size for index, size in enumerate(model.state_sizes)}
         per_sentence = {
             names.KEYS: (length, model.key_size),
             names.VALUES: (length, model.value_size),
             **{name: (size,) for name, size in states.items()},
         }
-        self._encoded = {name: self.floats(batch, *shape) for name, shape in per_sentence.items()}
+        self._encoded = {
+            name: self.floats(*((1, tokens) if len(shape) > 1 else (batch,)), shape[-1])
+            for name, shape in per_sentence.items()
+        }
         self.pool = {name: self.floats(slots, *shape) for name, shape in per_sentence.items()}
 
         per_row = {name: self.floats(rows, size) for name, size in states.items()}
         for index, size in enumerate(model.state_sizes):
             per_row[names.next_state(index)] = self.floats(rows, size)
-        per_row[names.LOGITS] = self.logits = self.floats(rows, model.target_vocabulary)
+        per_row[names.LOGITS] = self.logits = self._allocate(
+            np.float32, rows, model.target_vocabulary
+        )
         per_row[names.ATTENTION_WEIGHTS] = self.weights = self._allocate(np.float32, rows, length)
-        self.scratch = self._allocate(np.float32, rows, model.target_vocabulary)
 
         self.arrivals = Transfer(stream, {})
         integers = (names.TOKENS, names.SLOTS, names.LENGTHS, PARENTS, FORCED)
@@ -65,6 +73,8 @@ class Buffers:
             {
                 **dict.fromkeys(integers, (np.int32, rows)),
                 PENALTY_OFFSETS: (np.int32, rows + 1),
+                PENALTY_TOKENS: (np.int32, _USUAL_PENALTIES * rows),
+                PENALTY_FACTORS: (np.float32, _USUAL_PENALTIES * rows),
                 TEMPERATURES: (np.float32, rows),
                 SEEDS: (np.uint64, rows),
             },

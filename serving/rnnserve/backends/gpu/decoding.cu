@@ -1,21 +1,13 @@
 // What a decoder step needs besides its graph, so that state and logits stay on the device.
 // backends/contract.py defines the constraints and the order of the candidates.
 
-#ifdef __CUDACC__
-__device__ __forceinline__ float widen(unsigned short half) {
-    float single;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(single) : "h"(half));
-    return single;
-}
-#endif
-
 namespace decoding {
 
-using Half = unsigned short;
 using Unit = unsigned short;  // copies move these, so one kernel serves both precisions
 
 constexpr int THREADS = 256, WARPS = THREADS / 32;
 constexpr unsigned ALL = 0xffffffffu;
+constexpr int KEPT = 4;  // candidates that a thread holds; it looks again only if all are taken
 constexpr int NO_TOKEN = -1;
 constexpr float LARGEST = 3.402823466e38f;
 
@@ -39,10 +31,8 @@ struct Gather {
     const int* slots;
 };
 
-template <class T>
 struct Selection {
-    const T* logits;  // [grid x, vocabulary]
-    float* scratch;   // the same shape
+    const float* logits;  // [grid x, vocabulary]
     const int* forced;
     const int* penalty_offsets;
     const int* penalty_tokens;
@@ -59,8 +49,6 @@ struct Choice {
     int token;
 };
 
-__device__ __forceinline__ float read(float x) { return x; }
-__device__ __forceinline__ float read(Half x) { return widen(x); }
 __device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xff800000u); }
 __device__ __forceinline__ float not_a_number() { return __uint_as_float(0x7fc00000u); }
 
@@ -103,80 +91,112 @@ __device__ __forceinline__ float gumbel(unsigned long long seed, int token) {
     return -logf(-logf(((float)(z >> 41) + 0.5f) / 8388608));
 }
 
-// Writes a row's log-probabilities. Returns false, for the whole block, if they have no meaning.
-template <class T>
-__device__ __forceinline__ bool log_softmax(const T* logits, float* scores, int vocabulary) {
-    float peak = minus_infinity(), sum = 0;
-    for (int t = threadIdx.x; t < vocabulary; t += THREADS) peak = fmaxf(peak, read(logits[t]));
-    peak = block_best({peak, 0}).rank;
-    for (int t = threadIdx.x; t < vocabulary; t += THREADS) sum += expf(read(logits[t]) - peak);
-    const float shift = logf(block_sum(sum));  // NaN if a logit is NaN or the peak is infinite
-    for (int t = threadIdx.x; t < vocabulary; t += THREADS)
-        scores[t] = read(logits[t]) - peak - shift;
-    __syncthreads();
-    return shift == shift;
-}
+// One row's logits and constraints, and the best that this thread has seen of its share of them.
+struct Row {
+    const float* logits;
+    const int* penalised;
+    const float* factors;
+    int vocabulary, penalties;
+    float temperature;
+    unsigned long long seed;
+    float peak, shift;  // a log-probability is logit - peak - shift
+    Choice best[KEPT];
 
-// The best of this thread's tokens that comes after `taken`, or the best of all without one.
-__device__ __forceinline__ Choice next_best(const float* scores, int vocabulary, Choice taken) {
-    Choice best = no_choice();
-#pragma unroll 8
-    for (int t = threadIdx.x; t < vocabulary; t += THREADS) {
-        const Choice choice = {scores[t], t};
-        if ((taken.token == NO_TOKEN || precedes(taken, choice)) && precedes(choice, best))
-            best = choice;
+    // The place of its penalty, or -1. Few tokens get as far as this question.
+    __device__ __forceinline__ int penalty_of(int token) const {
+        for (int i = 0; i < penalties; ++i)
+            if (penalised[i] == token) return i;
+        return -1;
     }
-    return best;
-}
 
-__device__ __forceinline__ Choice best_draw(const float* scores, int vocabulary, float temperature,
-                                            unsigned long long seed) {
-    Choice best = no_choice();
-    for (int t = threadIdx.x; t < vocabulary; t += THREADS) {
-        const Choice choice = {scores[t] / temperature + gumbel(seed, t), t};
-        if (precedes(choice, best)) best = choice;
+    __device__ __forceinline__ float log_probability(int token, int penalty) const {
+        const float plain = logits[token] - peak - shift;
+        if (penalty < 0) return plain;
+        // Infinity times a log-probability of zero would be NaN.
+        return factors[penalty] > LARGEST ? minus_infinity() : plain * factors[penalty];
     }
-    return best;
-}
 
-template <class T>
-__device__ __forceinline__ void select(const Selection<T>& a) {
-    const int row = blockIdx.x, vocabulary = a.vocabulary;
-    float* scores = a.scratch + (long long)row * vocabulary;
-    int* tokens = a.tokens + (long long)row * a.top_k;
-    float* log_probabilities = a.log_probabilities + (long long)row * a.top_k;
-    auto emit = [&](int place, int token) {
-        if (threadIdx.x) return;
-        tokens[place] = token;
-        log_probabilities[place] = token == NO_TOKEN ? minus_infinity() : scores[token];
-    };
+    __device__ __forceinline__ Choice ranked(float logit, int token) const {
+        return {temperature > 0 ? logit / temperature + gumbel(seed, token) : logit, token};
+    }
+
+    __device__ __forceinline__ bool is_wanted(Choice choice, Choice taken) const {
+        return precedes(choice, best[KEPT - 1]) && (taken.token == NO_TOKEN || precedes(taken, choice));
+    }
+
+    __device__ __forceinline__ void keep(Choice choice) {
+#pragma unroll
+        for (int i = 0; i < KEPT; ++i) {
+            const Choice other = best[i];
+            const bool is_better = precedes(choice, other);
+            best[i] = is_better ? choice : other;
+            choice = is_better ? other : choice;
+        }
+    }
+
+    // Keeps the best tokens without a penalty that come after `taken`, and sums e^(logit - top).
+    __device__ __forceinline__ void scan(Choice taken, float& top, float& sum) {
+#pragma unroll
+        for (int i = 0; i < KEPT; ++i) best[i] = no_choice();
+        for (int t = threadIdx.x; t < vocabulary; t += THREADS) {
+            const float logit = logits[t], smaller = expf(-fabsf(logit - top));
+            sum = logit > top ? sum * smaller + 1 : sum + smaller;
+            top = fmaxf(top, logit);
+            const Choice choice = ranked(logit, t);
+            if (is_wanted(choice, taken) && penalty_of(t) < 0) keep(choice);
+        }
+    }
+
+    __device__ __forceinline__ void add_penalised(Choice taken) {
+        for (int i = threadIdx.x; i < penalties; i += THREADS) {
+            const float logit = log_probability(penalised[i], i) + shift + peak;
+            const Choice choice = ranked(logit, penalised[i]);
+            if (is_wanted(choice, taken)) keep(choice);
+        }
+    }
+};
+
+// One pass over the vocabulary gives both the softmax's sum and the candidates.
+__device__ __forceinline__ void select(const Selection& a) {
+    const int index = blockIdx.x, first = a.penalty_offsets[index];
+    Row row = {a.logits + (long long)index * a.vocabulary, a.penalty_tokens + first,
+               a.penalty_factors + first, a.vocabulary, a.penalty_offsets[index + 1] - first,
+               a.temperatures[index], a.seeds[index], 0, 0, {}};
+    int* tokens = a.tokens + (long long)index * a.top_k;
+    float* log_probabilities = a.log_probabilities + (long long)index * a.top_k;
     for (int place = threadIdx.x; place < a.top_k; place += THREADS) {
         tokens[place] = NO_TOKEN;
         log_probabilities[place] = minus_infinity();
     }
-    if (!log_softmax(a.logits + (long long)row * vocabulary, scores, vocabulary)) {
+    float top = -LARGEST, sum = 0;
+    row.scan(no_choice(), top, sum);
+    row.peak = block_best({top, 0}).rank;
+    row.shift = logf(block_sum(sum * expf(top - row.peak)));
+    if (row.shift - row.shift != 0) {  // a logit is NaN or infinite, or all are minus infinity
         if (!threadIdx.x) log_probabilities[0] = not_a_number();
         return;
     }
-    if (a.forced[row] != NO_TOKEN) return emit(0, a.forced[row]);
-
-    for (int i = a.penalty_offsets[row] + threadIdx.x; i < a.penalty_offsets[row + 1]; i += THREADS) {
-        float& score = scores[a.penalty_tokens[i]];
-        // Infinity times a log-probability of zero would be NaN.
-        score = a.penalty_factors[i] > LARGEST ? minus_infinity() : score * a.penalty_factors[i];
+    if (const int forced = a.forced[index]; forced != NO_TOKEN) {
+        if (threadIdx.x) return;
+        tokens[0] = forced;
+        log_probabilities[0] = row.log_probability(forced, -1);
+        return;
     }
-    __syncthreads();
-
-    if (a.temperatures[row] > 0) {
-        const Choice mine = best_draw(scores, vocabulary, a.temperatures[row], a.seeds[row]);
-        return emit(0, block_best(mine).token);
-    }
-    Choice mine = next_best(scores, vocabulary, no_choice());
-    for (int place = 0; place < a.top_k; ++place) {
-        const Choice best = block_best(mine);
+    row.add_penalised(no_choice());
+    const int wanted = row.temperature > 0 ? 1 : a.top_k;
+    for (int place = 0, left = KEPT; place < wanted; ++place) {
+        const Choice best = block_best(row.best[0]);
         if (best.token == NO_TOKEN) return;
-        emit(place, best.token);
-        if (best.token == mine.token) mine = next_best(scores, vocabulary, best);
+        if (best.token != row.best[0].token) continue;
+        tokens[place] = best.token;
+        log_probabilities[place] = row.log_probability(best.token, row.penalty_of(best.token));
+#pragma unroll
+        for (int i = 1; i < KEPT; ++i) row.best[i - 1] = row.best[i];
+        row.best[KEPT - 1] = no_choice();
+        if (--left) continue;
+        row.scan(best, top, sum);
+        row.add_penalised(best);
+        left = KEPT;
     }
 }
 
@@ -202,8 +222,4 @@ extern "C" __global__ void gather_states(const decoding::Gather a) {
         state.current[row * state.units + i] = source[i];
 }
 
-extern "C" __global__ void select_fp32(const decoding::Selection<float> a) { decoding::select(a); }
-
-extern "C" __global__ void select_fp16(const decoding::Selection<decoding::Half> a) {
-    decoding::select(a);
-}
+extern "C" __global__ void select_candidates(const decoding::Selection a) { decoding::select(a); }

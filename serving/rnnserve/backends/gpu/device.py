@@ -67,13 +67,17 @@ class Device:
         finally:
             driver.cuCtxPopCurrent()
 
+    def stay_current(self) -> None:
+        """For a thread that does nothing else with a GPU. It is one call, and `current` is two."""
+        call("cuCtxSetCurrent", self._context)
+
     def kernel(self, file: str, name: str) -> Kernel:
         """The first call for a file compiles it, so make that call before any graph capture."""
         if name not in self._kernels:
             with self.current():
                 if file not in self._modules:
-                    cubin = compile_file(file, self.architecture).cubin
-                    self._modules[file] = call("cuModuleLoadData", cubin)
+                    image = compile_file(file, self.architecture).image
+                    self._modules[file] = call("cuModuleLoadData", image)
                 function = call("cuModuleGetFunction", self._modules[file], name.encode())
             self._kernels[name] = Kernel(function)
         return self._kernels[name]

@@ -20,7 +20,7 @@ from rnnserve.api.errors import UnavailableError
 from rnnserve.backends.gpu.shapes import GpuPrecision
 from rnnserve.bundle.reader import Bundle
 
-_FORMAT = 1  # raise it when older engines no longer fit the plugin or the buffers
+_FORMAT = 2  # raise it when older engines no longer fit the plugin or the buffers
 _RECORD, _ENCODER, _STEP = "record.json", "encoder.engine", "step.engine"
 _UNREADABLE = Exception  # zipfile has no one error for damage: it depends on the byte
 

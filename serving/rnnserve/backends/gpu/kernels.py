@@ -17,7 +17,7 @@ _ATTENTION = struct.Struct("9Q6i")
 _COPY = struct.Struct("3Q3q")
 _STATE = struct.Struct("3Qq")
 _GATHER = struct.Struct("3Q")
-_SELECTION = struct.Struct("10Q2i")
+_SELECTION = struct.Struct("9Q2i")
 
 
 class Attention(NamedTuple):
@@ -42,7 +42,6 @@ class Attention(NamedTuple):
 
 class Selection(NamedTuple):
     logits: int
-    scratch: int
     forced: int
     penalty_offsets: int
     penalty_tokens: int
@@ -77,11 +76,11 @@ class AttentionKernel:
 
 
 class DecodingKernels:
-    def __init__(self, device: Device, precision: GpuPrecision, stream: int) -> None:
+    def __init__(self, device: Device, stream: int) -> None:
         self._stream = stream
         self._copy = device.kernel(DECODING, "copy_rows")
         self._gather = device.kernel(DECODING, "gather_states")
-        self._select = device.kernel(DECODING, f"select_{precision}")
+        self._select = device.kernel(DECODING, "select_candidates")
 
     def copy_rows(
         self, rows: int, source: tuple[int, int], target: tuple[int, int], places: int = 0

@@ -15,7 +15,7 @@ _OPTIONS = (b"--std=c++17", b"--ftz=true", b"--ptxas-options=--verbose")
 
 
 class Compiled(NamedTuple):
-    cubin: bytes
+    image: bytes  # a cubin, or PTX that the driver compiles for a GPU that NVRTC does not know
     log: str
 
 
@@ -32,7 +32,7 @@ def compile_file(name: str, architecture: int) -> Compiled:
     """`architecture` is a compute capability without its point, such as 90."""
     version = nvrtc_version()
     (supported,) = _checked(nvrtc.nvrtcGetSupportedArchs())
-    if architecture not in supported:
+    if architecture < min(supported):
         raise UnavailableError(
             f"NVRTC {version} compiles for sm_{min(supported)} to sm_{max(supported)}, and this "
             f"GPU is sm_{architecture}. Use --backend cpu."
@@ -40,12 +40,16 @@ def compile_file(name: str, architecture: int) -> Compiled:
     source = resources.files("rnnserve.backends.gpu").joinpath(name).read_bytes()
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source, name.encode(), 0, [], []))
     try:
-        options = [b"--gpu-architecture=sm_%d" % architecture, *_OPTIONS]
+        nearest = max(each for each in supported if each <= architecture)
+        form = b"sm" if nearest == architecture else b"compute"
+        options = [b"--gpu-architecture=%s_%d" % (form, nearest), *_OPTIONS]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
         text = log.decode(errors="replace").strip("\0 \n")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise UnavailableError(f"NVRTC {version} cannot compile {name}: {text}")
+        if nearest != architecture:
+            return Compiled(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), text)
         return Compiled(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), text)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -9,22 +9,22 @@ from typing import Any
 import onnx.parser
 import onnxruntime
 
-from rnnserve.api.errors import EngineError, UnavailableError
+from rnnserve.api.errors import EngineError, UnavailableError, install_command
 from rnnserve.backends.gpu import shapes
 from rnnserve.backends.gpu.backend import GpuBackend
 from rnnserve.backends.gpu.buffers import Buffers, Tensor, Tensors
 from rnnserve.backends.gpu.device import Device, open_device
 from rnnserve.backends.gpu.kernels import Attention, AttentionKernel
+from rnnserve.backends.gpu.recurrent import read_encoder
 from rnnserve.backends.gpu.stream import Stream
 from rnnserve.backends.graph_split import CONTEXT, QUERY, split_step
 from rnnserve.bundle import graph_names as names
-from rnnserve.bundle.manifest import ENCODER, STEP, Capacity
+from rnnserve.bundle.manifest import STEP, Capacity
 from rnnserve.bundle.reader import Bundle
-from rnnserve.bundle.weights import load_weights, read_graph, read_tensor
+from rnnserve.bundle.weights import load_weights, read_tensor
 
 PROVIDER = "CUDAExecutionProvider"
 
-_INSTALL = "Run 'make install-gpu' in rnnserve's source folder."
 _SMALLEST_MODEL = """
     <ir_version: 8, opset_import: ["" : 18]> smallest (float[1] x) => (float[1] y) { y = Tanh (x) }
 """
@@ -40,6 +40,7 @@ def open_cuda(bundle: Bundle, capacity: Capacity) -> GpuBackend:
 
 class OnnxRunner:
     name = "cuda"
+    can_be_captured = False
 
     def __init__(self, bundle: Bundle, buffers: Buffers) -> None:
         stream, rows = buffers.stream, buffers.capacity.rows
@@ -47,7 +48,7 @@ class OnnxRunner:
         split = split_step(bundle.file(STEP))
         self._encoder, self._before, self._after = (
             CudaSession(load_weights(bundle, model), stream)
-            for model in (read_graph(bundle, ENCODER), split.before, split.after)
+            for model in (read_encoder(bundle), split.before, split.after)
         )
         v = 0
         if split.v is not None:
@@ -100,7 +101,8 @@ def require_provider(device: Device) -> None:
     """Only a session shows whether the provider's libraries load."""
     if PROVIDER not in onnxruntime.get_available_providers():
         raise UnavailableError(
-            f"the cuda back end needs onnxruntime-gpu in place of onnxruntime. {_INSTALL}"
+            f"the cuda back end needs onnxruntime-gpu in place of onnxruntime. "
+            f"Run: {install_command('gpu')}"
         )
     _load_libraries()
     with device.current():
@@ -128,7 +130,9 @@ class CudaSession:
             raise UnavailableError(f"ONNX Runtime cannot use the GPU: {_line(error)}") from None
         # It moves to the CPU, and raises nothing, if a CUDA library fails to load.
         if PROVIDER not in self._session.get_providers():
-            raise UnavailableError(f"onnxruntime-gpu cannot load its CUDA libraries. {_INSTALL}")
+            raise UnavailableError(
+                f"onnxruntime-gpu cannot load its CUDA libraries. Run: {install_command('gpu')}"
+            )
         self._run_options = onnxruntime.RunOptions()
         self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 

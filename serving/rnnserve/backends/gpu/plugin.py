@@ -6,6 +6,7 @@ query's type, and the weights, always in fp32. The name is its whole state, so i
 
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import tensorrt as trt
@@ -18,6 +19,8 @@ from rnnserve.bundle import graph_names as names
 
 _PRECISIONS: dict[Any, GpuPrecision] = {trt.DataType.FLOAT: "fp32", trt.DataType.HALF: "fp16"}
 _QUERY, _KEYS, _VALUES = range(3)
+
+_libraries: list[Path] = []
 
 
 class AttentionPlugin(
@@ -130,10 +133,26 @@ class AttentionCreator(trt.IPluginCreatorV3One):  # type: ignore[misc]
         return AttentionPlugin(self.name)  # `name` is the layer's
 
 
+def load_plugin_library(path: Path) -> None:
+    """The C++ plugin then stands in for ours. An engine built with either runs with both."""
+    registry = trt.get_plugin_registry()
+    if not registry.load_library(str(path.absolute())) or not _are_registered():
+        raise UnavailableError(
+            f"{path} is not rnnserve's plugin library, or TensorRT cannot load it. Build it "
+            "against this TensorRT, as docs/gpu.md says, or leave out --plugin-library."
+        )
+    _libraries.append(path)
+
+
+def _are_registered() -> bool:
+    find = trt.get_plugin_registry().get_creator
+    return all(find(name, names.PLUGIN_VERSION, names.DOMAIN) for name in names.ATTENTION_NODES)
+
+
 @cache
 def register_plugins() -> tuple[AttentionCreator, ...]:
     """Call it before parsing a graph or loading an engine. The cache keeps the creators alive."""
-    creators = tuple(AttentionCreator(name) for name in names.ATTENTION_NODES)
+    creators = tuple(AttentionCreator(name) for name in names.ATTENTION_NODES if not _libraries)
     for creator in creators:
         if not trt.get_plugin_registry().register_creator(creator, names.DOMAIN):
             raise UnavailableError(

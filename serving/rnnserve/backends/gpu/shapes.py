@@ -11,13 +11,16 @@ GpuPrecision = Literal["fp32", "fp16"]
 
 FLOATS: dict[GpuPrecision, type[np.generic]] = {"fp32": np.float32, "fp16": np.float16}
 
-# How far a log-probability may be from the CPU's. An fp16 logit of 16 alone rounds by 0.008.
+# How far a log-probability may be from the CPU's.
 TOLERANCE: dict[GpuPrecision, float] = {"fp32": CPU_TOLERANCE["fp32"], "fp16": 0.1}
 
-_LARGEST_ENCODER_BATCH = 64  # its activations are reserved for this many longest sentences
+# The encoder's memory is reserved for this many tokens, padding included. A turn admits far fewer.
+_ENCODER_TOKENS = 4096
+_SHORTEST_PROFILE = 64
 _USUAL_ENCODER_BATCH = 16
 _USUAL_SOURCE_LENGTH = 32
 _USUAL_ROWS = 128
+_FEW_ROWS, _USUAL_FEW_ROWS = 16, 5
 
 
 class Range(NamedTuple):
@@ -26,13 +29,27 @@ class Range(NamedTuple):
     most: int
 
 
+Profile = dict[str, Range]  # by the name of an axis
+
+
 def pool_slots(capacity: Capacity) -> int:
     """One more than are asked for: the last serves the rows that pad a bucket."""
     return capacity.slots + 1
 
 
-def encoder_batch(capacity: Capacity) -> int:
-    return min(capacity.slots, _LARGEST_ENCODER_BATCH)
+def encoder_limits(capacity: Capacity) -> list[tuple[int, int]]:
+    """The most sentences and the longest source of each of the encoder's profiles."""
+    longest = capacity.source_length
+    lengths = [n for shift in range(0, 12, 2) if (n := _SHORTEST_PROFILE << shift) < longest]
+    return [(max(1, min(capacity.slots, _ENCODER_TOKENS // n)), n) for n in (*lengths, longest)]
+
+
+def encoder_profile(capacity: Capacity, length: int) -> int:
+    return sum(most < length for _, most in encoder_limits(capacity))
+
+
+def step_profile(rows: int) -> int:
+    return int(rows > _FEW_ROWS)
 
 
 def buckets(capacity: Capacity) -> list[int]:
@@ -41,20 +58,24 @@ def buckets(capacity: Capacity) -> list[int]:
     return [*(size for size in sizes if size < capacity.rows), capacity.rows]
 
 
-def encoder_ranges(capacity: Capacity) -> dict[str, Range]:
-    return {
-        "batch": _up_to(encoder_batch(capacity), _USUAL_ENCODER_BATCH),
-        "length": _up_to(capacity.source_length, _USUAL_SOURCE_LENGTH),
-    }
+def encoder_profiles(capacity: Capacity) -> list[Profile]:
+    return [
+        {
+            "batch": _up_to(batch, _USUAL_ENCODER_BATCH),
+            "length": _up_to(length, max(_USUAL_SOURCE_LENGTH, length // 2)),
+        }
+        for batch, length in encoder_limits(capacity)
+    ]
 
 
-def step_ranges(capacity: Capacity) -> dict[str, Range]:
+def step_profiles(capacity: Capacity) -> list[Profile]:
+    """One for a sentence or two, and one for the rest."""
+    rows = [_up_to(min(capacity.rows, _FEW_ROWS), _USUAL_FEW_ROWS)]
+    rows += [_up_to(capacity.rows, _USUAL_ROWS)] * step_profile(capacity.rows)
     # A server with lower limits than the bundle's has a smaller pool.
-    return {
-        "rows": _up_to(capacity.rows, _USUAL_ROWS),
-        "pool": _up_to(pool_slots(capacity), pool_slots(capacity)),
-        "length": _up_to(capacity.source_length, capacity.source_length),
-    }
+    pool = _up_to(pool_slots(capacity), pool_slots(capacity))
+    length = _up_to(capacity.source_length, capacity.source_length)
+    return [{"rows": each, "pool": pool, "length": length} for each in rows]
 
 
 def _up_to(most: int, usual: int) -> Range:

@@ -33,6 +33,7 @@ class Stream:
         except IndexError:
             flags = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
             self.handle = int(call("cuStreamCreate", flags))
+        self.allocated = 0  # bytes on the device
         self._owned: list[tuple[str, Any]] = []  # each with the function that frees it
         weakref.finalize(self, _release, device, self.handle, self._owned).atexit = False
 
@@ -41,6 +42,7 @@ class Stream:
         size = max(size, 1)
         address = int(call("cuMemAlloc", size))
         self._owned.append(("cuMemFree", address))
+        self.allocated += size
         call("cuMemsetD8Async", address, 0, size, self.handle)
         return address
 

@@ -1,6 +1,5 @@
-"""The `tensorrt` back end: cached engines, with a CUDA graph for each bucket of the step."""
+"""The `tensorrt` back end: cached engines, with a context for each profile and bucket."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from rnnserve.backends.gpu.engine_cache import Engines, Target, load_engines
 from rnnserve.backends.gpu.kernels import AttentionKernel
 from rnnserve.backends.gpu.plugin import register_plugins
 from rnnserve.backends.gpu.tensorrt_log import TensorRtLog
+from rnnserve.bundle import graph_names as names
 from rnnserve.bundle.manifest import Capacity
 from rnnserve.bundle.reader import Bundle
 
@@ -44,9 +44,10 @@ def open_engines(
 
 class TensorRtRunner:
     name = "tensorrt"
+    can_be_captured = True
 
     def __init__(self, engines: Engines, buffers: Buffers) -> None:
-        self._stream = buffers.stream
+        self._stream, self._capacity = buffers.stream, buffers.capacity
         self._log = TensorRtLog(trt)
         try:
             runtime = trt.Runtime(self._log.logger)
@@ -56,22 +57,28 @@ class TensorRtRunner:
         # Everything runs in turn on one stream, so all contexts share their working memory.
         size = max(encoder.device_memory_size_v2, step.device_memory_size_v2)
         self._workspace = (self._stream.allocate(size), size)
-        self._encoder = self._new_context(encoder)
+        profiles = range(len(shapes.encoder_limits(buffers.capacity)))
+        self._encoders = [self._new_context(encoder, profile) for profile in profiles]
         # A captured graph refers to its context's state, so each bucket keeps its own.
         self._contexts = {
-            size: self._new_context(step) for size in shapes.buckets(buffers.capacity)
+            size: self._new_context(step, shapes.step_profile(size))
+            for size in shapes.buckets(buffers.capacity)
         }
-        self._graphs = {
-            size: self._capture(context, buffers.step_tensors(size))
-            for size, context in self._contexts.items()
-        }
+        # The first run at a new shape does set-up that a capture must not hold. It overwrites the
+        # state, which is why every bucket has it now and not when first needed.
+        for size, context in self._contexts.items():
+            self._bind(context, buffers.step_tensors(size))
+            self._enqueue(context)
+        self._stream.synchronize()
 
     def encode(self, tensors: Tensors) -> None:
-        self._bind(self._encoder, tensors)
-        self._enqueue(self._encoder)
+        length = tensors[names.SOURCE].shape[1]
+        context = self._encoders[shapes.encoder_profile(self._capacity, length)]
+        self._bind(context, tensors)
+        self._enqueue(context)
 
     def step(self, bucket: int) -> None:
-        self._graphs[bucket]()
+        self._enqueue(self._contexts[bucket])
 
     def _load(self, runtime: Any, plan: bytes) -> Any:
         engine = runtime.deserialize_cuda_engine(plan)
@@ -79,11 +86,13 @@ class TensorRtRunner:
             raise self._log.failure("load an engine ('rnnserve build --force' makes it anew)")
         return engine
 
-    def _new_context(self, engine: Any) -> Any:
+    def _new_context(self, engine: Any, profile: int) -> Any:
         strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         context = engine.create_execution_context(strategy)
         if context is None:
             raise self._log.failure("create an execution context")
+        if not context.set_optimization_profile_async(profile, self._stream.handle):
+            raise self._log.failure("choose a profile")
         context.set_device_memory(*self._workspace)
         return context
 
@@ -101,11 +110,3 @@ class TensorRtRunner:
     def _enqueue(self, context: Any) -> None:
         if not context.execute_async_v3(self._stream.handle):
             raise self._log.failure("run an engine")
-
-    def _capture(self, context: Any, tensors: Tensors) -> Callable[[], None]:
-        self._bind(context, tensors)
-        # The first run at a new shape does set-up that a capture must not hold. It overwrites the
-        # state, which is why every bucket is captured now and not when first needed.
-        self._enqueue(context)
-        self._stream.synchronize()
-        return self._stream.capture(partial(self._enqueue, context))

@@ -13,9 +13,11 @@ from rnnserve.api.errors import EngineError, UnavailableError
 from rnnserve.backends.choice import open_backends
 from rnnserve.backends.contract import FIRST_STEP, Arrival, Rows
 from rnnserve.backends.gpu import shapes
+from rnnserve.backends.gpu.recurrent import read_encoder
 from rnnserve.backends.probes import check_probes
 from rnnserve.bundle.manifest import Capacity
 from rnnserve.bundle.reader import open_bundle
+from rnnserve.engine.engine import Engine
 from tests.serving.backends.models import CAPACITY
 
 
@@ -48,26 +50,88 @@ def test_buckets_cover_every_batch_and_waste_little(rows):
 def test_a_step_allocates_nothing_and_brings_back_only_its_candidates(opener, host):
     backend = opener()
     backend.admit([Arrival(0, [4, 5, 6])])
-    backend.step(first_rows([0] * CAPACITY.rows))
-    for count in range(1, CAPACITY.rows + 1):
-        calls, downloaded = host.calls.copy(), host.downloaded
+    counts = range(1, CAPACITY.rows + 1)
+    for count in counts:
         backend.step(first_rows([0] * count))
+    for count in counts:
+        calls, downloaded = host.calls.copy(), host.downloaded
+        banned = (
+            np.arange(count + 1, dtype=np.int32),
+            np.ones(count, np.int32),
+            np.full(count, np.inf, "f"),
+        )
+        backend.step(Rows(*first_rows([0] * count)[:6], *banned))
         made = host.calls - calls
-        assert not made["cuMemAlloc"] and not made["cuStreamBeginCapture"]
-        assert made["cuMemcpyHtoDAsync"] == made["cuStreamSynchronize"] == 1
-        assert made["cuGraphLaunch"] == (backend.name == "tensorrt")
+        assert not made["cuMemAlloc"] and made["cuStreamSynchronize"] == 1
         assert host.downloaded - downloaded <= 512  # two aligned arrays
+        if backend.name == "tensorrt":
+            assert made == {"cuCtxSetCurrent": 1, "cuGraphLaunch": 1, "cuStreamSynchronize": 1}
 
 
 def test_more_arrivals_than_one_encoder_batch(opener, monkeypatch):
-    sources = [[3 + slot] * (9 - slot) for slot in range(CAPACITY.slots)]
+    sources = [[3 + slot] * (78 - 17 * slot) for slot in range(CAPACITY.slots)]
     results = []
-    for batch in (64, 2):
-        monkeypatch.setattr(shapes, "_LARGEST_ENCODER_BATCH", batch)
+    for tokens in (4096, 128):
+        monkeypatch.setattr(shapes, "_ENCODER_TOKENS", tokens)
         backend = opener()
         backend.admit([Arrival(slot, source) for slot, source in enumerate(sources)])
         results.append(backend.step(first_rows(range(CAPACITY.slots))).log_probabilities)
     np.testing.assert_allclose(*results, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"), [("gru", {"GRU"}), ("lstm", {"LSTM"}), ("conditional", {"Scan"})]
+)
+def test_the_encoder_has_onnxs_own_cells_where_the_model_allows(small, name, cells):
+    kinds = {node.op_type for node in read_encoder(small(name)).graph.node}
+    assert kinds & {"GRU", "LSTM", "Scan"} == cells
+
+
+def unpadded(backend):
+    """The encoder takes each source to be as long as the longest."""
+    send = backend._buffers.arrivals.send
+    backend._buffers.arrivals.send = lambda a: send(
+        a | {"lengths": 0 * a["lengths"] + a["lengths"].max()}
+    )
+
+
+def unordered(backend):
+    """Each row goes on from the row that was in its place."""
+    fill = backend._fill
+
+    def in_place(rows, *rest):
+        own = np.minimum(np.arange(len(rows.slots)), backend._previous_rows - 1)
+        return fill(rows._replace(parents=np.where(rows.parents < 0, -1, own)), *rest)
+
+    backend._fill = in_place
+
+
+def runners_up_swapped(backend):
+    step = backend.step
+
+    def swapped(rows):
+        found = step(rows)
+        found.tokens[:, 1:] = found.tokens[:, :0:-1].copy()
+        return found
+
+    backend.step = swapped
+
+
+def one_bucket_idle(backend):
+    step = backend._runner.step
+    backend._runner.step = lambda bucket: None if bucket == 8 else step(bucket)
+
+
+@pytest.mark.parametrize("plant", [unpadded, unordered, runners_up_swapped, one_bucket_idle])
+def test_a_fault_that_the_probes_miss_is_caught_at_load(
+    host_onnxruntime, small, monkeypatch, plant
+):
+    (backend,) = open_backends(small("lstm"), "cuda", CAPACITY, 1)
+    plant(backend)
+    check_probes(backend, small("lstm"))
+    monkeypatch.setattr("rnnserve.engine.engine.open_backends", lambda *_: [backend])
+    with pytest.raises(EngineError, match="than the CPU"):
+        Engine(small("lstm"))
 
 
 def test_a_smaller_pool_than_the_engines_were_built_for(opener, small):

@@ -40,4 +40,4 @@ def test_a_kernel_that_is_wrong_on_this_gpu_is_reported(host_onnxruntime, monkey
 
 def test_both_onnx_runtimes_at_once_are_a_conflict(monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda package: "1.0")
-    assert "make install-gpu" in report()["conflict"]
+    assert "-m pip uninstall -y onnxruntime onnxruntime-gpu && " in report()["conflict"]

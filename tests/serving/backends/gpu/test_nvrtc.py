@@ -16,7 +16,12 @@ def test_kernels_compile_without_spills(file, architecture):
     assert cubin.startswith(b"\x7fELF")
     assert "warning" not in log
     usage = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", log)
-    assert usage == [("0", "0", "0")] * 4
+    assert usage == [("0", "0", "0")] * {ATTENTION: 4, DECODING: 3}[file]
+
+
+def test_a_gpu_that_is_too_new_gets_the_ptx_of_the_nearest():
+    image, _ = compile_file(DECODING, 99)
+    assert b".target sm_90" in image and image.endswith(b"\0")
 
 
 def test_a_gpu_that_is_too_old_is_named():

@@ -23,7 +23,7 @@ from rnnserve.backends.gpu import device, kernels, stream
 from tests.serving.backends.gpu.host.driver import HostDriver
 with HostDriver(os.environ["RNNSERVE_TEST_SHIM"]).installed(), device.open_device(0).current():
     queue = stream.Stream(device.open_device(0))
-    copy = kernels.DecodingKernels(queue.device, "fp32", queue.handle).copy_rows
+    copy = kernels.DecodingKernels(queue.device, queue.handle).copy_rows
     copy(1, (queue.allocate(30), 32), (queue.allocate(32), 32))
     queue.synchronize()
 """
@@ -37,6 +37,12 @@ def sanitized(shim_cache):
 
 def test_the_kernels_match_float64_under_sanitizers(sanitized):
     assert_all_pass(*run_pytest(*KERNEL_TESTS, environment=sanitized))
+
+
+def test_the_gpu_suites_whole_translations_pass_on_the_shim(shim_cache):
+    environment = {"RNNSERVE_TEST_SHIM": str(build_shim(shim_cache))}
+    tests = ("--confcutdir=tests/gpu", "tests/gpu/test_translations.py")
+    assert_all_pass(*run_pytest(*tests, environment=environment))
 
 
 def test_a_read_past_the_end_is_caught(sanitized):

@@ -21,7 +21,7 @@ from rnnserve.backends.gpu import device
 from rnnserve.backends.gpu.nvrtc import Compiled
 from rnnserve.backends.gpu.requirements import DRIVER_LIBRARY
 
-_NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxPush")
+_NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxPush", "cuCtxSet")
 _FORBIDDEN_IN_CAPTURE = ("cuMemAlloc", "cuMemFree", "cuModule", "cuStreamSynchronize")
 
 _libc = ctypes.CDLL(None)
@@ -137,6 +137,9 @@ class HostDriver:
 
     def cuCtxPushCurrent(self, context):
         self._thread.depth = getattr(self._thread, "depth", 0) + 1
+
+    def cuCtxSetCurrent(self, context):
+        self._thread.depth = max(getattr(self._thread, "depth", 0), 1)
 
     def cuCtxPopCurrent(self):
         self._thread.depth -= 1

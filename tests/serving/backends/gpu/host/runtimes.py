@@ -118,6 +118,8 @@ def _session(model, nodes, new_inputs, outputs):
     part = onnx.helper.make_model(graph, opset_imports=model.opset_import, ir_version=8)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
+    # The CPU provider's optimiser crashes on the casts around a GRU in an fp16 graph.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return _CpuSession(part.SerializeToString(), options)
 
 
@@ -163,6 +165,10 @@ class _Context:
         self._plugin = engine.plugin.attach_to_context(None) if engine.node else None
         self._shapes, self._addresses, self._ready_for, self._has_memory = {}, {}, None, False
 
+    def set_optimization_profile_async(self, profile, stream):
+        self._ranges = self.engine.ranges[profile]
+        return True
+
     def set_device_memory(self, address, size):
         self.engine.host.check_span(address, size)
         self._has_memory = size >= self.engine.device_memory_size_v2
@@ -170,7 +176,7 @@ class _Context:
     def set_input_shape(self, name, shape):
         self._shapes[name] = shape
         for size, axis in zip(shape, self._axes(self.engine.inputs[name]), strict=True):
-            least, _, most = self.engine.ranges.get(axis, [axis] * 3)
+            least, _, most = self._ranges.get(axis, [axis] * 3)
             if not least <= size <= most:
                 return False
         return True

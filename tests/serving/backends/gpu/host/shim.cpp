@@ -145,8 +145,7 @@ EXPORT(dot_attention_fp32)
 EXPORT(dot_attention_fp16)
 EXPORT(copy_rows)
 EXPORT(gather_states)
-EXPORT(select_fp32)
-EXPORT(select_fp16)
+EXPORT(select_candidates)
 
 // Returns false if threads diverged at a shuffle or a barrier.
 extern "C" bool launch(void (*run)(const void*), const void* arguments, unsigned x, unsigned y,
