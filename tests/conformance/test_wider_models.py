@@ -98,6 +98,9 @@ def test_a_lemmatiser_reads_a_word_and_a_tag(rnnserve, tmp_path):
         for text in ("kilat NOUN", "kilat\t", "1\tkilat\tNOUN"):
             with pytest.raises(InputError, match="a word, a tab and a UPOS tag"):
                 translator.translate([text])
+        for text in ("kilat\tnoun", '"kilat"\t"NOUN"', "kilat\tNOUN.", "NOUN\tkilat"):
+            with pytest.raises(InputError, match=r"Write NOUN|Put the word first"):
+                translator.translate([text])
         with pytest.raises(InputError, match="max_source_tokens"):
             translator.translate(["a" * 2000 + "\tNOUN"])
         right, wrong = translator.score([case.source] * 2, [case.expected, "sisisi"])

@@ -1,6 +1,8 @@
 """Stanza's lemmatiser around its network: the dictionary before it, and the edits after it."""
 
 import dataclasses
+import string
+import unicodedata
 from collections.abc import Sequence
 
 from rnnserve.api.errors import InputError
@@ -15,6 +17,10 @@ from rnnserve.translate.sources import Reader, Source, read_json
 ANY_TAG = "*"  # in the dictionary
 UNKNOWN = "<UNK>"
 _LOWER_CASE = 2  # of the edit classifier's verdicts. With 1, the word is its own lemma.
+_UPOS = frozenset(
+    {"ADJ", "ADP", "ADV", "AUX", "CCONJ", "DET", "INTJ", "NOUN", "NUM"}
+    | {"PART", "PRON", "PROPN", "PUNCT", "SCONJ", "SYM", "VERB", "X"}
+)
 
 
 def tag_token(tag: str) -> str:
@@ -30,6 +36,18 @@ class WordReader(Reader):
         self._ids = {token: index for index, token in enumerate(self.source.tokens)}
         self._unknown_tag = self._ids.get(tag_token(UNKNOWN))  # None if the network reads no tag
 
+    def word_and_tag(self, line: str) -> tuple[str, str]:
+        """Stanza takes any tag, but one that is misspelt or misplaced would change the lemma."""
+        word, tag = _fields(line)
+        if tag in _UPOS or tag == "_" or tag in self._dictionary or tag_token(tag) in self._ids:
+            return word, tag
+        meant = unicodedata.normalize("NFKC", tag).strip(string.punctuation).upper()
+        if word in _UPOS:
+            raise InputError(f"the tag {word} stands before {tag[:40]!r}. Put the word first.")
+        if meant in _UPOS:
+            raise InputError(f"{tag[:40]!r} is not a UPOS tag. Write {meant}, with no quotes.")
+        return word, tag
+
     def known_lemma(self, word: str, tag: str) -> str | None:
         word = word.lower() if self.settings.caseless else word
         for entries in (self._dictionary.get(tag), self._dictionary.get(ANY_TAG)):
@@ -39,7 +57,7 @@ class WordReader(Reader):
 
     def read(self, text: str, limits: Limits, pieces: list[str] | None = None) -> Source:
         """Stanza takes each character as it stands, so the tokenizer's repairs are left out."""
-        word, tag = word_and_tag(text)
+        word, tag = self.word_and_tag(text)
         tokenizer, find = self.source.tokenizer, self._ids.get
         before = [*tokenizer.prefix]
         if self._unknown_tag is not None:
@@ -70,7 +88,7 @@ class WordPassage(Passage):
         is_printed: bool = True,
         pieces: list[str] | None = None,
     ) -> None:
-        self._word, own_tag = word_and_tag(text)
+        self._word, own_tag = self._reader.word_and_tag(text)
         self._start = len(text) - len(text.lstrip())
         self._known = None if prefix else self._reader.known_lemma(self._word, own_tag)
         if self._known is None:
@@ -103,7 +121,7 @@ class WordPassage(Passage):
         return Hypothesis(lemma, 0.0, 0.0, "end", len(lemma), links)
 
 
-def word_and_tag(line: str) -> tuple[str, str]:
+def _fields(line: str) -> tuple[str, str]:
     fields = line.strip().split("\t")
     if len(fields) == 2:
         return fields[0].rstrip(), fields[1].lstrip()
