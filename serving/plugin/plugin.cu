@@ -13,6 +13,11 @@ using namespace nvinfer1;
 constexpr int QUERY = 0, KEYS = 1, VALUES = 2, V = 3;
 const PluginFieldCollection NO_FIELDS{};
 
+// Blocks for a group of rows, by the rule of `attention_stages` in kernels.py.
+int parts_for(int rows, int positions) {
+    return positions <= attention::SHORT || rows > 32 ? 1 : rows > 8 ? 4 : 16;
+}
+
 // The part of a plugin and of its creator that names them.
 template <class Interface>
 struct Named : Interface {
@@ -92,7 +97,7 @@ struct Plugin final : IPluginV3, Named<IPluginV3OneCore>, IPluginV3OneBuild, IPl
     int32_t launch(void (*kernel)(attention::Arguments<T>), const PluginTensorDesc* ports,
                    const void* const* inputs, void* const* outputs, cudaStream_t stream) const {
         const Dims& keys = ports[KEYS].dims;
-        const attention::Arguments<T> arguments{
+        attention::Arguments<T> arguments{
             static_cast<const T*>(inputs[QUERY]),
             static_cast<const T*>(inputs[KEYS]),
             static_cast<const T*>(inputs[VALUES]),
@@ -107,9 +112,20 @@ struct Plugin final : IPluginV3, Named<IPluginV3OneCore>, IPluginV3OneBuild, IPl
             int(keys.d[1]),
             int(keys.d[2]),
             int(ports[VALUES].dims.d[2]),
-            1};
+            1,
+            attention::WHOLE};
         if (!arguments.rows) return 0;
-        kernel<<<arguments.rows, attention::THREADS, 0, stream>>>(arguments);
+        const auto run = [&](attention::Stage stage, int parts) {
+            arguments.stage = stage;
+            kernel<<<dim3(arguments.rows, parts), attention::THREADS, 0, stream>>>(arguments);
+        };
+        if (const int parts = parts_for(arguments.rows, arguments.positions); parts > 1) {
+            run(attention::SCORE, parts);
+            run(attention::NORMALISE, 1);
+            run(attention::MIX, parts);
+        } else {
+            run(attention::WHOLE, 1);
+        }
         return cudaGetLastError() != cudaSuccess;
     }
 };

@@ -9,15 +9,19 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import onnx.inliner
+import onnxruntime
 
 from rnnserve import Translator
 from rnnserve.backends.gpu import shapes
+from rnnserve.backends.gpu.kernels import attention_stages
 from rnnserve.backends.gpu.recurrent import read_encoder
 from rnnserve.backends.graph_split import split_step
 from rnnserve.backends.native.executor import open_cpu
 from rnnserve.bundle.manifest import STEP
 from rnnserve.bundle.reader import open_bundle
+from rnnserve.bundle.weights import load_weights
 from rnnserve_models.architecture import Architecture, initialise
 from tests.benchmarks import offline_rig as rig
 from tests.benchmarks import workload
@@ -46,10 +50,17 @@ Compiler(trt)._compile(encoder, encoder_profiles(bundle.manifest.capacity))
 """
 
 
-def nodes_of(model):
-    nodes = onnx.inliner.inline_local_functions(model).graph.node
-    assert all(node.op_type != "Scan" for node in nodes), "a scan's nodes depend on the length"
-    return sum(node.op_type != "Constant" for node in nodes)
+def nodes_of(bundle, model):
+    """As written, and as ONNX Runtime runs it after the rewrites that all providers share."""
+    written = onnx.inliner.inline_local_functions(model).graph.node
+    assert all(node.op_type != "Scan" for node in written), "a scan's nodes depend on the length"
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+        options.optimized_model_filepath = file.name
+        onnxruntime.InferenceSession(load_weights(bundle, model).SerializeToString(), options)
+        run = onnx.load(file.name).graph.node
+    return np.array([sum(node.op_type != "Constant" for node in written), len(run)])
 
 
 def count_calls(bundle):
@@ -57,16 +68,16 @@ def count_calls(bundle):
     native = open_cpu(bundle, capacity, 1)[0]
 
     def admit(arrivals):
-        lengths = sorted((len(arrival.source) for arrival in arrivals), reverse=True)
-        while lengths:
-            counts["encoder"] += 1
-            del lengths[
-                : shapes.encoder_limits(capacity)[shapes.encoder_profile(capacity, lengths[0])][0]
-            ]
+        counts["encoder"] += len(list(shapes.encoder_batches(capacity, arrivals)))
         return native.admit(arrivals)
 
+    def step(rows):
+        bucket = next(size for size in shapes.buckets(capacity) if size >= len(rows.slots))
+        counts.update(step=1, attention=len(attention_stages(bucket, capacity.source_length)))
+        return native.step(rows)
+
     watched = SimpleNamespace(
-        name="cpu", tolerance=1, admit=admit, step=native.step, release=native.release
+        name="cpu", tolerance=1, admit=admit, step=step, release=native.release
     )
     with (
         mock.patch("rnnserve.engine.engine.open_backends", lambda *_: [watched]),
@@ -76,20 +87,20 @@ def count_calls(bundle):
         translator.translate(
             rig.lines_of(workload.SOURCE)[:1000], beam=5, max_length=workload.MAX_LENGTH
         )
-        return counts["encoder"], translator.engine.load().steps
+        return counts
 
 
 def main():
     with rig.bundles() as export:
         bundle = open_bundle(export(workload.CHECKPOINT))
-        calls, steps = count_calls(bundle)
-        split = split_step(bundle.file(STEP))
-        nodes = (
-            calls * nodes_of(read_encoder(bundle)),
-            steps * (nodes_of(split.before) + 1 + nodes_of(split.after)),
-        )
-    rows = [["Encoder", calls, f"{nodes[0]:,}"], ["Step", steps, f"{nodes[1]:,}"]]
-    print_table(["1,000 sentences, beam 5", "Calls", "Nodes, before the runtime fuses any"], rows)
+        counts, split = count_calls(bundle), split_step(bundle.file(STEP))
+        around = nodes_of(bundle, split.before) + nodes_of(bundle, split.after)
+        nodes = {
+            "encoder": counts["encoder"] * nodes_of(bundle, read_encoder(bundle)),
+            "step": counts["step"] * around + counts["attention"],
+        }
+    rows = [[name.title(), counts[name], *map("{:,}".format, each)] for name, each in nodes.items()]
+    print_table(["1,000 sentences, beam 5", "Calls", "Nodes written", "Nodes run"], rows)
     with tempfile.TemporaryDirectory() as folder:
         bundle = bundle_of(initialise(MARIAN), Path(folder, "bundle"))
         log = subprocess.run(

@@ -94,6 +94,19 @@ def test_the_longest_source(memory, precision):
     assert_right(results, True, arrays, [0, 0], [4099] * 2)
 
 
+@every_score
+@pytest.mark.parametrize(("beam", "value_size"), [(1, 580), (3, 37), (9, 8)])
+def test_long_and_short_sources_in_one_batch(memory, additive, beam, value_size):
+    """By the beam, a long source has 16 blocks, four or one."""
+    slot, lengths = np.arange(4).repeat(beam), [129, 128, 600, 3]
+    length = np.array(lengths)[slot]
+    arrays = draw("fp32", len(slot), 4, 610, 8, value_size)
+    for index, used in enumerate(lengths):
+        arrays["keys"][index, used:] = arrays["values"][index, used:] = np.nan
+    results = run(memory, "fp32", additive, arrays, slot=slot, length=length)
+    assert_right(results, additive, arrays, slot, length)
+
+
 @every_kernel
 def test_arrays_that_are_not_aligned(memory, precision):
     arrays = draw(precision, 2, 2, 5, 8, 12)
@@ -109,14 +122,17 @@ def test_arguments_that_saturate_tanh(memory, precision):
 
 
 @every_kernel
-@pytest.mark.parametrize(("queries", "masks"), [(1, 1), (11, 1), (11, 11), (16, 16)])
-def test_many_queries_with_a_mask(memory, precision, queries, masks):
-    arrays = draw(precision, 3 * queries, 3, 70, 12, 9)
-    mask = np.random.default_rng(0).random((3, masks, 70)) < 0.4
+@pytest.mark.parametrize(
+    ("queries", "masks", "length"), [(1, 1, 70), (11, 1, 70), (11, 11, 140), (16, 16, 70)]
+)
+def test_many_queries_with_a_mask(memory, precision, queries, masks, length):
+    arrays = draw(precision, 3 * queries, 3, length, 12, 9)
+    mask = np.random.default_rng(0).random((3, masks, length)) < 0.4
     mask[1, 0] = True  # a fully hidden row is uniform
-    hidden = np.broadcast_to(mask, (3, queries, 70)).reshape(-1, 70)
+    hidden = np.broadcast_to(mask, (3, queries, length)).reshape(-1, length)
     results = run(memory, precision, True, arrays, mask=mask)
-    assert_right(results, True, arrays, np.arange(3).repeat(queries), [70] * len(hidden), hidden)
+    slot = np.arange(3).repeat(queries)
+    assert_right(results, True, arrays, slot, [length] * len(hidden), hidden)
 
 
 def test_a_row_does_not_depend_on_its_neighbours(memory):

@@ -14,7 +14,6 @@ from rnnserve.backends.gpu.plugin import load_plugin_library
 from rnnserve.backends.gpu.rehearsal import rehearse
 from rnnserve.backends.gpu.shapes import GpuPrecision
 from rnnserve.backends.gpu.tensorrt_runner import open_engines, prepare_plugin, target_of
-from rnnserve.backends.probes import check_probes
 from rnnserve.bundle.reader import Bundle
 from rnnserve_export.tensorrt.compiler import Compiler
 
@@ -80,6 +79,5 @@ def _reuse(device: Device, bundle: Bundle, wanted: Record) -> Built | None:
 def _verify(device: Device, bundle: Bundle, engines: Engines) -> tuple[float, int]:
     capacity = bundle.manifest.capacity
     backend = open_engines(device, bundle, capacity, engines)
-    difference = check_probes(backend, bundle)
-    rehearse(backend, bundle, capacity)
+    difference = rehearse(backend, bundle, capacity)
     return difference, backend.device_bytes + len(engines.encoder) + len(engines.step)

@@ -66,11 +66,12 @@ class Engine:
             open_backends, bundle, backend, self._capacity, threads or usable_cores()
         )
         backends = self._open()
-        check_probes(backends[0], bundle)
         if backends[0].name in GPU_BACKENDS:
             from rnnserve.backends.gpu.rehearsal import rehearse
 
             rehearse(backends[0], bundle, self._capacity)
+        else:
+            check_probes(backends[0], bundle)
         self.backend_name = backends[0].name
         self.threads = len(backends)
         self._bypass = Bypass(backends[0]) if type(backends[0]) is CpuBackend else None
@@ -155,11 +156,12 @@ class Engine:
         return self._usual_plan(options, len(source))
 
     def load(self) -> Load:
+        searches = [each.search for each in (*self.workers, self._bypass) if each]
         return Load(
             self._scheduler.waiting,
             self._scheduler.running,
-            sum(worker.search.steps for worker in self.workers),
-            sum(worker.search.rows for worker in self.workers),
+            sum(search.steps for search in searches),
+            sum(search.rows for search in searches),
         )
 
     def close(self) -> None:

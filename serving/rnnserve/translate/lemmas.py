@@ -56,8 +56,11 @@ class WordReader(Reader):
         return None
 
     def read(self, text: str, limits: Limits, pieces: list[str] | None = None) -> Source:
-        """Stanza takes each character as it stands, so the tokenizer's repairs are left out."""
-        word, tag = self.word_and_tag(text)
+        """Stanza takes each character as it stands, so the tokenizer's repairs are left out.
+
+        `pieces` are the word and its tag, if the line has been parsed.
+        """
+        word, tag = pieces or self.word_and_tag(text)
         tokenizer, find = self.source.tokenizer, self._ids.get
         before = [*tokenizer.prefix]
         if self._unknown_tag is not None:
@@ -92,7 +95,7 @@ class WordPassage(Passage):
         self._start = len(text) - len(text.lstrip())
         self._known = None if prefix else self._reader.known_lemma(self._word, own_tag)
         if self._known is None:
-            super()._add(text, start, prefix)
+            super()._add(text, start, prefix, pieces=[self._word, own_tag])
 
     def translation(self, decoded: Sequence[Decoded]) -> Translation:
         if not decoded:

@@ -1,8 +1,11 @@
-// Attention in one launch: scores, mask, softmax and context, with fp32 sums.
+// Attention: scores, mask, softmax and context, with fp32 sums.
 //
 // A block serves up to GROUP adjacent rows of one sentence, so they share one read of its keys and
 // values. Scores wait in the weights output, which is therefore always fp32. Nothing else is
 // stored, so no size is limited by a workspace.
+//
+// That takes one launch. When there are too few blocks to fill a GPU, three launches share out each
+// long source: its scores by position, then its softmax, then its context by column.
 //
 // It includes no header, so NVRTC alone compiles it.
 
@@ -32,6 +35,9 @@ constexpr float HIDDEN = -3.0e38f;  // finite, so that a fully hidden row is uni
 constexpr float LOG2_E = 1.4426950408889634f;
 static_assert(GROUP * SPAN == 32 && GROUP * PACK == 32, "a warp folds 32 sums at a time");
 
+enum Stage { WHOLE, SCORE, NORMALISE, MIX };
+constexpr int SHORT = 128;  // up to this length, one block does everything, in the first launch
+
 template <class T>
 struct Arguments {
     const T* query;             // [rows, key_size]
@@ -45,6 +51,7 @@ struct Arguments {
     float* weights;             // [rows, positions]
     int rows, slots, positions, key_size, value_size;
     int masks_per_slot;  // 1, or one for each of the slot's rows
+    Stage stage;
 };
 
 struct Group {
@@ -162,15 +169,17 @@ __device__ __forceinline__ bool is_hidden(const Arguments<T>& a, int row, int sl
     return a.mask && a.mask[(long long)(a.masks_per_slot > 1 ? row : slot) * a.positions + position];
 }
 
-// Writes the group's scores. Returns the total of those that this lane wrote, all of which belong
-// to row `lane / SPAN`.
+// Writes one of `parts` shares of the group's scores. Returns the total of those that this lane
+// wrote, all of which belong to row `lane / SPAN`.
 template <bool Additive, bool Packed, class T>
-__device__ __forceinline__ Total score(const Arguments<T>& a, Group group, int warp, int lane) {
+__device__ __forceinline__ Total score(const Arguments<T>& a, Group group, int parts, int warp,
+                                       int lane) {
     const int width = a.key_size;
     const T* keys = a.keys + (long long)group.slot * a.positions * width;
     const T* queries = a.query + (long long)group.row * width;
     Total total = {HIDDEN, 0};
-    for (int first = warp; first < group.length; first += WARPS * SPAN) {
+    for (int first = blockIdx.y * WARPS * SPAN + warp; first < group.length;
+         first += parts * WARPS * SPAN) {
         float sums[32] = {};
         for (int column = lane * PACK; column < width; column += 32 * PACK) {
             Pack<T> key[SPAN];
@@ -203,6 +212,17 @@ __device__ __forceinline__ Total score(const Arguments<T>& a, Group group, int w
     return total;
 }
 
+// What `score` would return, for scores that other blocks wrote.
+template <class T>
+__device__ __forceinline__ Total add_up(const Arguments<T>& a, Group group, int warp, int lane) {
+    Total total = {HIDDEN, 0};
+    if (lane / SPAN >= group.count) return total;
+    const float* row = a.weights + (long long)(group.row + lane / SPAN) * a.positions;
+    for (int p = warp * SPAN + lane % SPAN; p < group.length; p += WARPS * SPAN)
+        total.add(row[p], 1);
+    return total;
+}
+
 // Turns the scores into weights, with WARPS / GROUP warps for each row.
 template <class T>
 __device__ __forceinline__ void normalise(const Arguments<T>& a, Group group, Total total,
@@ -223,17 +243,33 @@ __device__ __forceinline__ void normalise(const Arguments<T>& a, Group group, To
     __syncthreads();
 }
 
-// A warp takes 32 columns: eight lanes across, and four positions deep.
-template <bool Packed, class T>
+// Afterwards the first warp's first Count sums are the totals over all warps.
+template <int Count>
+__device__ __forceinline__ void add_across_warps(float (&sums)[32], int warp, int lane) {
+    __shared__ float offered[WARPS][Count][32];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) offered[warp][i][lane] = sums[i];
+    __syncthreads();
+    for (int other = 1; !warp && other < WARPS; ++other)
+#pragma unroll
+        for (int i = 0; i < Count; ++i) sums[i] += offered[other][i][lane];
+    __syncthreads();
+}
+
+// A warp takes 32 columns: eight lanes across, and four positions deep. In one block, each warp has
+// its own columns. If the source is Shared out, each block has, and its warps divide the positions.
+template <bool Packed, bool Shared, class T>
 __device__ __forceinline__ void mix(const Arguments<T>& a, Group group, int warp, int lane) {
-    constexpr int ACROSS = 8, DEEP = 32 / ACROSS, AHEAD = Packed ? 8 : 2;
+    constexpr int ACROSS = 8, DEEP = 32 / ACROSS, AHEAD = Packed ? 8 : 2, RUN = DEEP * AHEAD;
     const int width = a.value_size;
+    const int taker = Shared ? blockIdx.y : warp, takers = Shared ? gridDim.y : WARPS;
     const T* values = a.values + (long long)group.slot * a.positions * width;
     const float* weights = a.weights + (long long)group.row * a.positions;
-    for (int start = warp * ACROSS * PACK; start < width; start += WARPS * ACROSS * PACK) {
+    for (int start = taker * ACROSS * PACK; start < width; start += takers * ACROSS * PACK) {
         const int column = start + lane % ACROSS * PACK;
         float sums[32] = {};
-        for (int first = lane / ACROSS; first < group.length; first += DEEP * AHEAD) {
+        for (int first = (Shared ? warp * RUN : 0) + lane / ACROSS; first < group.length;
+             first += Shared ? WARPS * RUN : RUN) {
             Pack<T> value[AHEAD];  // all loads start before the first is needed
 #pragma unroll
             for (int k = 0; k < AHEAD; ++k) {
@@ -255,6 +291,10 @@ __device__ __forceinline__ void mix(const Arguments<T>& a, Group group, int warp
             }
         }
         fold<ACROSS>(sums, lane);
+        if constexpr (Shared) {
+            add_across_warps<ACROSS>(sums, warp, lane);
+            if (warp) continue;
+        }
 #pragma unroll
         for (int i = 0; i < ACROSS; ++i) {
             const int r = (lane / ACROSS * ACROSS + i) / PACK, at = column + i % PACK;
@@ -267,17 +307,26 @@ __device__ __forceinline__ void mix(const Arguments<T>& a, Group group, int warp
 template <bool Additive, class T>
 __device__ __forceinline__ void attend(const Arguments<T>& a) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const int length = a.slot ? min(a.length[blockIdx.x], a.positions) : a.positions;
+    const Stage stage = length > SHORT ? a.stage : WHOLE;
+    if (stage == WHOLE && (blockIdx.y || a.stage > SCORE)) return;
     const Group group = find_group(a, lane);
     if (!group.count) return;
+    const bool packed_values = packable(a.values, a.value_size);
+    if (stage == MIX)
+        return packed_values ? mix<true, true>(a, group, warp, lane)
+                             : mix<false, true>(a, group, warp, lane);
     const bool packed = packable(a.query, a.key_size) && packable(a.keys, a.key_size) &&
                         packable(a.v, a.key_size);
-    const Total total = packed ? score<Additive, true>(a, group, warp, lane)
-                               : score<Additive, false>(a, group, warp, lane);
+    const int parts = stage == SCORE ? gridDim.y : 1;
+    const Total total = stage == NORMALISE ? add_up(a, group, warp, lane)
+                        : packed           ? score<Additive, true>(a, group, parts, warp, lane)
+                                           : score<Additive, false>(a, group, parts, warp, lane);
+    if (stage == SCORE) return;
     normalise(a, group, total, warp, lane);
-    if (packable(a.values, a.value_size))
-        mix<true>(a, group, warp, lane);
-    else
-        mix<false>(a, group, warp, lane);
+    if (stage == NORMALISE) return;
+    packed_values ? mix<true, false>(a, group, warp, lane)
+                  : mix<false, false>(a, group, warp, lane);
 }
 
 }  // namespace attention

@@ -79,14 +79,9 @@ class GpuBackend:
         return self._stream.allocated
 
     def admit(self, arrivals: Sequence[Arrival]) -> None:
-        waiting = sorted(arrivals, key=lambda arrival: -len(arrival.source))
-        limits = shapes.encoder_limits(self._capacity)
         with self._device.current():
-            while waiting:
-                profile = shapes.encoder_profile(self._capacity, len(waiting[0].source))
-                batch, _ = limits[min(profile, len(limits) - 1)]
-                self._encode(waiting[:batch])
-                del waiting[:batch]
+            for batch in shapes.encoder_batches(self._capacity, arrivals):
+                self._encode(batch)
 
     def step(self, rows: Rows) -> Candidates:
         self._check(rows)

@@ -9,11 +9,13 @@ from rnnserve.backends.gpu.nvrtc import ATTENTION, DECODING
 from rnnserve.backends.gpu.shapes import GpuPrecision
 
 _ATTENTION_THREADS, _GROUP = 512, 8
+_WHOLE, _SCORE, _NORMALISE, _MIX = range(4)
+_SHORT = 128
 _DECODING_THREADS = 256
 _UNIT = 2  # bytes that a thread copies at a time
 _UNITS_PER_COPY_BLOCK = 8192
 
-_ATTENTION = struct.Struct("9Q6i")
+_ATTENTION = struct.Struct("9Q7i4x")
 _COPY = struct.Struct("3Q3q")
 _STATE = struct.Struct("3Qq")
 _GATHER = struct.Struct("3Q")
@@ -72,7 +74,20 @@ class AttentionKernel:
             return
         if not arguments.slot:
             blocks = arguments.slots * -(-arguments.rows // arguments.slots // _GROUP)
-        self._kernel.launch((blocks, 1), _ATTENTION_THREADS, _ATTENTION.pack(*arguments), stream)
+        for stage, parts in attention_stages(blocks, arguments.positions).items():
+            packed = _ATTENTION.pack(*arguments, stage)
+            self._kernel.launch((blocks, parts), _ATTENTION_THREADS, packed, stream)
+
+
+def attention_stages(blocks: int, positions: int) -> dict[int, int]:
+    """Each launch's stage, with its blocks for a group of rows. `plugin.cu` has the same rule.
+
+    The grid stays within one wave of a large GPU, so that short sources pay little for it.
+    """
+    if positions <= _SHORT or blocks > 32:
+        return {_WHOLE: 1}
+    parts = 4 if blocks > 8 else 16
+    return {_SCORE: parts, _NORMALISE: 1, _MIX: parts}
 
 
 class DecodingKernels:

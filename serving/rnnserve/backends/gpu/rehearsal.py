@@ -1,7 +1,8 @@
 """Takes a GPU back end through every shape of step at load, beside the CPU's executor.
 
 The probes alone are one forced row of one sentence. This adds padded sources, beams that are
-reordered, top-k, attention weights, and each bucket, since each has a captured graph of its own.
+reordered, top-k, attention weights, a source long enough to be shared among blocks, and each
+bucket, since each has a captured graph of its own.
 """
 
 import numpy as np
@@ -10,21 +11,25 @@ from rnnserve.api.errors import EngineError
 from rnnserve.backends.contract import FIRST_STEP, Arrival, Backend, Candidates, Rows
 from rnnserve.backends.gpu import shapes
 from rnnserve.backends.native.executor import open_cpu
-from rnnserve.backends.probes import largest_difference
+from rnnserve.backends.probes import check_probes, largest_difference
 from rnnserve.bundle.manifest import Capacity
 from rnnserve.bundle.reader import Bundle
 
 _TOP_K = 5
 _DEPTH = 4  # steps before the states start afresh, so that rounding cannot build up
 _COMMON_TOKENS = 2000
+_LONG_SOURCE = 136
 
 
-def rehearse(backend: Backend, bundle: Bundle, capacity: Capacity) -> None:
-    """Raises EngineError where the two differ. The back end must be idle."""
+def rehearse(backend: Backend, bundle: Bundle, capacity: Capacity) -> float:
+    """Returns the probes' largest difference, or raises EngineError. The back end must be idle."""
+    difference = check_probes(backend, bundle)
     manifest, dice = bundle.manifest, np.random.default_rng(0)
-    sources = [probe.source for probe in manifest.probes][-capacity.slots :]
+    sources = [probe.source for probe in manifest.probes]
     if not sources:
-        return
+        return difference
+    joined = tuple(np.resize(np.concatenate(sources), min(_LONG_SOURCE, capacity.source_length)))
+    sources = [*sources, joined][-capacity.slots :]
     cpu = open_cpu(bundle, capacity, 1)[0]
     used = list(range(capacity.slots - len(sources), capacity.slots))
     vocabulary = manifest.model.target_vocabulary
@@ -51,6 +56,7 @@ def rehearse(backend: Backend, bundle: Bundle, capacity: Capacity) -> None:
             )
         previous = slots
     backend.release(used)
+    return difference
 
 
 def _fault(found: Candidates, expected: Candidates, tolerance: float) -> str | None:

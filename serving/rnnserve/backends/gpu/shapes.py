@@ -1,10 +1,11 @@
 """The precisions and shapes that a GPU back end runs, and that engines are built for."""
 
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from rnnserve.backends.contract import CPU_TOLERANCE
+from rnnserve.backends.contract import CPU_TOLERANCE, Arrival
 from rnnserve.bundle.manifest import Capacity
 
 GpuPrecision = Literal["fp32", "fp16"]
@@ -46,6 +47,17 @@ def encoder_limits(capacity: Capacity) -> list[tuple[int, int]]:
 
 def encoder_profile(capacity: Capacity, length: int) -> int:
     return sum(most < length for _, most in encoder_limits(capacity))
+
+
+def encoder_batches(capacity: Capacity, arrivals: Sequence[Arrival]) -> Iterator[list[Arrival]]:
+    """Longest first, and each within one profile."""
+    waiting = sorted(arrivals, key=lambda arrival: -len(arrival.source))
+    limits = encoder_limits(capacity)
+    while waiting:
+        profile = encoder_profile(capacity, len(waiting[0].source))
+        batch, _ = limits[min(profile, len(limits) - 1)]
+        yield waiting[:batch]
+        del waiting[:batch]
 
 
 def step_profile(rows: int) -> int:
