@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -38,6 +38,7 @@ class Options:
     alignments: bool = False
     attention: bool = False
     document: bool = False  # splits each text into sentences, keeping its white space
+    markup: Literal["", "placeholders", "html"] = ""  # what to carry over untranslated
 
     def __post_init__(self) -> None:
         for name, field in self.__dataclass_fields__.items():
@@ -51,6 +52,8 @@ class Options:
             raise InputError("top_k applies to sampling only. Set a temperature above 0.")
         if not self.temperature and self.beam is not None and self.n_best > self.beam:
             raise InputError(f"n_best {self.n_best} needs a beam of at least {self.n_best}.")
+        if self.markup and self.alignments:
+            raise InputError("alignments are offsets into plain text. Leave out them or markup.")
         if (self.min_length or 0) > (self.max_length or math.inf):
             raise InputError(f"min_length {self.min_length} is above max_length {self.max_length}.")
 
@@ -65,6 +68,8 @@ def convert_option(name: str, value: Any, *, from_text: bool = False) -> Any:
     try:
         return msgspec.convert(plain, fields[name].type, strict=not (from_text or is_switch))
     except (msgspec.ValidationError, UnicodeError) as error:
+        if name == "markup":
+            raise InputError(f"markup must be placeholders or html, not {value!r:.80}.") from None
         wanted = str(error).removeprefix("Expected ").partition(", got")[0].replace("`", "")
         raise InputError(
             f"{name} must be {wanted.removesuffix(' | null')}, not {value!r:.80}."

@@ -11,7 +11,7 @@ import click
 
 from rnnserve.api.options import Options
 
-_FLAGS: dict[str, tuple[type, str]] = {
+_FLAGS: dict[str, tuple[Any, str]] = {
     "beam": (int, "Beam size; 1 is greedy search.  [default: the bundle's]"),
     "n_best": (int, "Hypotheses to return for each text.  [default: 1]"),
     "max_length": (int, "Most output tokens.  [default: tied to the source's length]"),
@@ -28,6 +28,7 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "alignments": (bool, "Return word alignments with character offsets."),
     "attention": (bool, "Return the attention weights."),
     "document": (bool, "Split each text into sentences, keeping its white space."),
+    "markup": (click.Choice(["placeholders", "html"]), "Carry these over into the translation."),
 }
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
 
@@ -71,7 +72,9 @@ def decoding_options(command: Callable[..., None]) -> Callable[..., None]:
         if kind is bool:
             decorated = click.option(flag, is_flag=True, help=text)(decorated)
         else:
-            decorated = click.option(flag, type=kind, metavar=_METAVARS[kind], help=text)(decorated)
+            decorated = click.option(flag, type=kind, metavar=_METAVARS.get(kind), help=text)(
+                decorated
+            )
     return decorated
 
 

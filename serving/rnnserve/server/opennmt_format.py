@@ -86,7 +86,7 @@ def write_models(models: Sequence[ModelInfo], options: Options) -> list[dict[str
 
 def _entry(source: str, hypothesis: Hypothesis, options: Options) -> dict[str, object]:
     text = hypothesis.text
-    if not options.document:  # which keeps the white space itself
+    if not (options.document or options.markup):  # which keep the white space themselves
         bare = source.lstrip()
         text = source[: len(source) - len(bare)] + text + bare[len(bare.rstrip()) :]
     entry = {"src": source, "tgt": text, "n_best": options.n_best, "pred_score": hypothesis.score}

@@ -170,7 +170,7 @@ class Service:
             return render(translations)
 
         reply = await self._aside(finish) if bulk or call.has_large_reply else finish()
-        if call.translations and not options.document:
+        if call.translations and not (options.document or options.markup):
             version.admission.observe(call.translations[0].compute_seconds)
         return reply
 

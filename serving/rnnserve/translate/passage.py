@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rnnserve.api.errors import InputError
 from rnnserve.api.limits import Limits, too_many_sentences
@@ -70,23 +71,31 @@ class Segment:
         self, decoded: DecodedHypothesis, pieces: list[str], text: str, at: int
     ) -> list[Alignment]:
         """`text` is what `pieces` print, and stands at offset `at` of the whole translation."""
-        assert decoded.attention is not None
-        sources = self._words
-        if not sources:
-            return []
-        weights = decoded.attention[_skipped(decoded, pieces) :, self._read.first :]
-        columns = np.array([column for _, word in sources for column in word])
-        starts = np.cumsum([0, *(len(word) for _, word in sources[:-1])])
+        sources, targets, shares = self.word_attention(decoded, pieces, text)
         found = []
-        for (start, end), rows in group_words(piece_spans(self._target, pieces, text), text):
-            mean = weights[rows].mean(axis=0)
-            shares = np.add.reduceat(mean[columns], starts, dtype=np.float64)
-            best = int(shares.argmax())
-            (first, last), weight = sources[best][0], float(shares[best])
+        for (start, end), row in zip(targets, shares, strict=True):
+            (first, last), weight = sources[row.argmax()], float(row.max())
             found.append(
                 Alignment(self.start + first, self.start + last, at + start, at + end, weight)
             )
         return found
+
+    def word_attention(
+        self, decoded: DecodedHypothesis, pieces: list[str], text: str
+    ) -> tuple[list[Span], list[Span], NDArray[np.float64]]:
+        """The spans of the source's words and of those in `text`, and [target, source] weights."""
+        assert decoded.attention is not None
+        sources = self._words
+        targets = group_words(piece_spans(self._target, pieces, text), text) if sources else []
+        weights = decoded.attention[_skipped(decoded, pieces) :, self._read.first :]
+        columns = np.array([column for _, word in sources for column in word])
+        starts = np.cumsum([0, *(len(word) for _, word in sources[:-1])])
+        shares = np.zeros((len(targets), len(sources)))
+        for share, (_, rows) in zip(shares, targets, strict=True):
+            share[:] = np.add.reduceat(
+                weights[rows].mean(axis=0)[columns], starts, dtype=np.float64
+            )
+        return [span for span, _ in sources], [span for span, _ in targets], shares
 
     @cached_property
     def _words(self) -> list[tuple[Span, list[int]]]:

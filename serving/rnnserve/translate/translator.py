@@ -44,7 +44,7 @@ class Translator:
         self.bundle = open_bundle(demo_bundle() if bundle is None else Path(bundle))
         lemmatiser = self.bundle.manifest.lemmatiser
         self._reader = WordReader(self.bundle, lemmatiser) if lemmatiser else Reader(self.bundle)
-        self._passage = WordPassage if lemmatiser else Passage
+        self._passage: type[Passage] = WordPassage if lemmatiser else Passage
         self.engine = Engine(
             self.bundle, backend=backend, threads=threads, limits=limits or Limits()
         )
@@ -193,6 +193,7 @@ class Translator:
             or options.alignments
             or options.replace_unknown
             or options.coverage_penalty
+            or options.markup
         ):
             raise InputError(
                 "this model gives no attention weights. Leave out the options that need them."
@@ -202,12 +203,15 @@ class Translator:
             prefix = reader.target_pieces(options.prefix, limits, "the prefix")
         passages: list[Passage] = []
         sentences: list[Sentence] = []
-        known = {} if options.document else reader.split_ahead(texts, limits)
+        known = {} if options.document or options.markup else reader.split_ahead(texts, limits)
+        kind = self._passage
+        if options.markup:
+            from rnnserve.translate.markup.passage import MarkedPassage
+
+            kind = MarkedPassage
         for text in texts:
             try:
-                passage = self._passage(
-                    reader, text, options, prefix, limits, is_lean, known.get(text)
-                )
+                passage = kind(reader, text, options, prefix, limits, is_lean, known.get(text))
             except InputError as error:
                 raise _placed(error, len(passages), len(texts)) from None
             passages.append(passage)

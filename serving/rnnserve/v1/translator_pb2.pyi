@@ -84,7 +84,7 @@ class InfoResponse(_message.Message):
     def __init__(self, version: _Optional[str] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ...) -> None: ...
 
 class Options(_message.Message):
-    __slots__ = ("beam", "n_best", "max_length", "min_length", "length_penalty", "coverage_penalty", "repetition_penalty", "no_repeat_ngram", "temperature", "top_k", "seed", "prefix", "replace_unknown", "alignments", "attention", "document")
+    __slots__ = ("beam", "n_best", "max_length", "min_length", "length_penalty", "coverage_penalty", "repetition_penalty", "no_repeat_ngram", "temperature", "top_k", "seed", "prefix", "replace_unknown", "alignments", "attention", "document", "markup")
     BEAM_FIELD_NUMBER: _ClassVar[int]
     N_BEST_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +101,7 @@ class Options(_message.Message):
     ALIGNMENTS_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_FIELD_NUMBER: _ClassVar[int]
     DOCUMENT_FIELD_NUMBER: _ClassVar[int]
+    MARKUP_FIELD_NUMBER: _ClassVar[int]
     beam: int
     n_best: int
     max_length: int
@@ -117,7 +118,8 @@ class Options(_message.Message):
     alignments: bool
     attention: bool
     document: bool
-    def __init__(self, beam: _Optional[int] = ..., n_best: _Optional[int] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., length_penalty: _Optional[float] = ..., coverage_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., no_repeat_ngram: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., prefix: _Optional[str] = ..., replace_unknown: bool = ..., alignments: bool = ..., attention: bool = ..., document: bool = ...) -> None: ...
+    markup: str
+    def __init__(self, beam: _Optional[int] = ..., n_best: _Optional[int] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., length_penalty: _Optional[float] = ..., coverage_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., no_repeat_ngram: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., prefix: _Optional[str] = ..., replace_unknown: bool = ..., alignments: bool = ..., attention: bool = ..., document: bool = ..., markup: _Optional[str] = ...) -> None: ...
 
 class Translation(_message.Message):
     __slots__ = ("hypotheses", "source_tokens", "queue_seconds", "compute_seconds")

@@ -1,0 +1,224 @@
+import re
+from collections import Counter
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rnnserve import InputError, Options, Translator
+from tests.support import ROOT
+
+seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+
+WORDS = "I you have like the red cats 10 Tom Mary . , ? ! 20 - ' 日本 é 50% &".split()
+SEQUENTIAL = ["%s", "%d", "%5.2f", "%lld", "%@", "{}", "{:>8}"]
+NAMED = [
+    *("%1$s", "%(user)s", "{name}", "{0}", "{{ user.name }}", "${price}", "{n:,d}", "%3", "99%%"),
+    *("https://example.com/a_(b)?c=1", "www.example.org", "ann.lee+x@mail.example.net"),
+]
+VOID = {"br", "img", "hr", "wbr"}
+
+
+@pytest.fixture(scope="module")
+def english(demo):
+    with Translator(demo, threads=1) as translator:
+        yield translator
+
+
+@pytest.fixture(scope="module", params=["demo", "tiny"])
+def any_model(request):
+    """The tiny one is untrained, so its words and its attention are noise."""
+    with Translator(request.getfixturevalue(request.param), threads=1) as translator:
+        yield translator
+
+
+def translated(translator, text, markup, **options):
+    return translator.translate([text], markup=markup, **options)[0].text
+
+
+def fields_in(text):
+    known = sorted([*SEQUENTIAL, *NAMED], key=len, reverse=True)
+    return re.findall("|".join(map(re.escape, known)), text)
+
+
+def assert_same_fields(source, output):
+    assert Counter(fields_in(output)) == Counter(fields_in(source))
+    in_order = [[f for f in fields_in(text) if f in SEQUENTIAL] for text in (source, output)]
+    assert in_order[0] == in_order[1]
+
+
+class Outline(HTMLParser):
+    """Each tag with the tags around it. It fails on one that is misnested or left open."""
+
+    def __init__(self, text):
+        super().__init__()
+        self.open, self.paths, self.text = [], [], ""
+        self.feed(text)
+        self.close()
+        assert not self.open
+
+    def handle_starttag(self, name, attributes):
+        self.paths.append((*self.open, tag := (name, *attributes)))
+        self.open += [tag] * (name not in VOID)
+
+    def handle_endtag(self, name):
+        assert self.open.pop()[0] == name
+
+    def handle_comment(self, text):
+        self.paths.append((*self.open, text))
+
+    def handle_data(self, text):
+        self.text += text
+
+
+def wrapped(names, inside):
+    return st.builds(
+        '<{0} id="{1}" title="a &amp; &quot;b&quot;">{2}</{0}>'.format,
+        st.sampled_from(names),
+        st.integers(0, 99),
+        inside,
+    )
+
+
+def joined(parts, most):
+    return st.lists(parts, max_size=most).map(" ".join)
+
+
+plain = st.sampled_from(WORDS * 3 + SEQUENTIAL + NAMED)
+inline = st.recursive(
+    plain | st.sampled_from(["<img src=x>", "<!--c-->", "<wbr>", "&lt;", "<code>a b</code>"]),
+    lambda inner: (
+        wrapped(["b", "em", "span", "x-y"], joined(inner, 4))
+        | st.builds("{} {}".format, inner, inner)
+    ),
+    max_leaves=8,
+)
+blocks = st.recursive(
+    joined(inline, 5) | st.just("<br>"),
+    lambda inner: wrapped(["div", "section"], joined(inner, 3)),
+    max_leaves=3,
+)
+
+
+@seeded
+@given(joined(plain | st.just("\n"), 14), st.booleans())
+def test_no_placeholder_is_lost_repeated_or_reordered(any_model, text, document):
+    options = {"markup": "placeholders", "document": document, "beam": 2, "n_best": 2}
+    for hypothesis in any_model.translate([text], max_length=24, **options)[0].hypotheses:
+        assert_same_fields(text, hypothesis.text)
+
+
+@seeded
+@given(joined(blocks, 3))
+def test_no_tag_is_lost_repeated_or_misnested(any_model, text):
+    source = Outline(text)
+    output = Outline(translated(any_model, text, "html", beam=1, max_length=24))
+    assert Counter(output.paths) == Counter(source.paths)
+    assert_same_fields(source.text, output.text)
+
+
+@seeded
+@given(
+    st.lists(
+        st.sampled_from(
+            [
+                *"<>/=\"'& ",
+                *WORDS,
+                *"<b> </b> <i> </i> <p> </p> <li> <br> <!-- --> <td> </div>".split(),
+            ]
+        ),
+        max_size=20,
+    )
+)
+def test_broken_html_comes_out_well_formed(english, parts):
+    output = translated(english, "".join(parts), "html", beam=1, max_length=12)
+    tags = re.findall(r"<(/?)([^\s>/]+)[^>]*>", re.sub(r"(?s)<!--.*?-->", "", output))
+    stack = []
+    for closes, name in tags:
+        if closes:
+            assert stack.pop() == name
+        elif name not in VOID:
+            stack.append(name)
+    assert not stack
+
+
+def test_a_tag_lands_on_its_words_translation(english):
+    lines = (ROOT / "tests/fixtures/tagged_words.tsv").read_text(encoding="utf-8").splitlines()
+    sources, stems = zip(*(line.split("\t") for line in lines[1:]), strict=True)
+    hits = 0
+    for wanted, result in zip(stems, english.translate(sources, markup="html"), strict=True):
+        tagged = re.search("<b>(.*)</b>", result.text)[1].lower()
+        hits += len(tagged.split()) <= 2 and any(stem in tagged for stem in wanted.split())
+    print(hits, "of", len(sources))
+    assert len(sources) == 100 and hits >= 80
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("I have %d cats.", "J'ai %d chats."),
+        ("Wait {count} minutes.", "Attends {count} minutes."),
+        (" Hello, {name}! ", " Salut, {name} ! "),
+        ("%s sent you a letter.", "%s vous a envoyé une lettre."),
+    ],
+)
+def test_a_placeholder_stands_where_its_word_would(english, source, expected):
+    assert translated(english, source, "placeholders") == expected
+
+
+@pytest.mark.parametrize("text", ["00:00:01,000 --> 00:00:04,000", " %s: %d/%d ", "", "♪ 12 ♪"])
+def test_a_line_with_no_letters_passes_through(english, text):
+    (result,) = english.translate([text], markup="placeholders")
+    assert (result.text, result.source_tokens) == (text, 0)
+
+
+def test_a_subtitle_keeps_its_numbers_and_times(english):
+    subtitle = "1\r\n00:00:01,000 --> 00:00:04,000\r\n{}\r\n\r\n2\r\n"
+    output = translated(english, subtitle.format("I like cats."), "placeholders", document=True)
+    assert output == subtitle.format("J'aime les chats.")
+
+
+def test_text_without_markup_is_translated_as_ever(english):
+    texts = ["I like cats.", "Where is the train station?", "He is 50% right."]
+    for markup in ("placeholders", "html"):
+        found = english.translate(texts, markup=markup)
+        assert [t.hypotheses for t in found] == [t.hypotheses for t in english.translate(texts)]
+
+
+def test_blocks_attributes_and_code_are_kept(english):
+    page = (
+        '<!DOCTYPE html><html lang="en"><head><script>if (a < b) say("%s");</script></head>\n'
+        '<body><p class="x">{}</p><pre>I  like\ncats</pre><p translate="no">I like cats.</p>'
+        "<table><tr><td>1 <b>2</b> &lt; 3</td></tr></table></body></html>"
+    )
+    output = translated(english, page.format("I like\n<b>black</b> cats."), "html")
+    assert output == page.format("J'aime les chats <b>noirs</b>.")
+    assert translated(english, "<td>I like cats.", "html") == "<td>J'aime les chats.</td>"
+
+
+def test_a_stream_gives_the_same_text(english):
+    source = "I like <b>black</b> cats. I have %d."
+    assert "".join(english.stream(source, markup="html")) == translated(english, source, "html")
+
+
+@pytest.mark.parametrize(
+    ("text", "markup", "message"),
+    [
+        ("<b>" * 300_000, "html", "nested over 100"),
+        ("<br>" * 200_000, "html", "20,000 tags"),
+        ("<p>" + "%s " * 200_000, "html", "20,000 tags"),
+        ("%s " * 300_000, "placeholders", "20,000 tags"),
+        ("a{" * 400_000, "placeholders", "max_source_tokens"),
+        ("Hello", "markdown", "placeholders or html"),
+    ],
+    ids=range(6),
+)
+def test_what_is_past_a_limit_is_refused(english, text, markup, message):
+    with pytest.raises(InputError, match=message):
+        translated(english, text, markup)
+
+
+def test_alignments_are_refused():
+    with pytest.raises(InputError, match="plain text"):
+        Options(markup="html", alignments=True)
