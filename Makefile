@@ -7,7 +7,7 @@ GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 # Benchmarks install other toolkits here. CHECKPOINT and SOURCE name your own model and text.
 PEERS ?= .peers
 
-.PHONY: demo test test-install lint format bench test-gpu bench-gpu install-gpu
+.PHONY: demo test test-install wheel lint format bench test-gpu bench-gpu install-gpu
 
 demo: .venv/base
 	$(BIN)/python scripts/demo.py
@@ -17,6 +17,11 @@ test: lint
 
 test-install: .venv/dev
 	RNNSERVE_TEST_EVERY_INSTALL=1 $(BIN)/pytest tests/install
+
+# For this machine's glibc or later. cibuildwheel makes one for older systems too.
+wheel: .venv/dev
+	$(BIN)/python -m build --wheel --outdir build/wheel
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 lint: .venv/dev
 	$(BIN)/ruff check

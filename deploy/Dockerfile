@@ -4,12 +4,13 @@
 FROM python:3.11-bookworm AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE .gitignore ./
+COPY docs docs
 COPY protos protos
 COPY models models
 COPY export export
 COPY serving serving
 RUN python -m venv /opt/rnnserve \
-    && /opt/rnnserve/bin/pip install --no-cache-dir .
+    && /opt/rnnserve/bin/pip install --no-cache-dir ".[opennmt]"
 
 FROM python:3.11-slim-bookworm
 RUN useradd --uid 10001 --user-group --create-home rnnserve

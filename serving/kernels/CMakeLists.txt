@@ -15,10 +15,14 @@ if(RNNSERVE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_kernels NOMINSIZE
+# A wheel keeps to the stable ABI, and leaves the rest of Python's API to nanobind-backend.
+if(SKBUILD_SABI_COMPONENT)
+  set(stable_abi BACKEND_MODULE nanobind_backend)
+endif()
+nanobind_add_module(_kernels NOMINSIZE ${stable_abi}
   bindings/module.cpp bindings/operations.cpp bindings/runtime.cpp bindings/search.cpp
   bindings/scores.cpp
   runtime/head.cpp runtime/matrix.cpp runtime/output.cpp runtime/pool.cpp runtime/program.cpp
@@ -49,3 +53,4 @@ endif()
 
 install(TARGETS _kernels LIBRARY DESTINATION rnnserve/compiled)
 install(FILES ../../protos/rnnserve/v1/translator.proto DESTINATION rnnserve/v1)
+install(DIRECTORY ../../docs DESTINATION rnnserve)

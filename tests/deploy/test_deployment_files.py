@@ -156,3 +156,15 @@ def test_only_metrics_and_labels_that_exist_are_used(server):
             *re.findall(r"\{\{(\w+)\}\}", target["legendFormat"]),
         }
         assert used <= set().union(*(labels[metric] for metric in metrics)), target
+
+
+@pytest.mark.parametrize("path", DOCKERFILES, ids=lambda path: path.name)
+def test_images_have_opennmts_tokenizer(path):
+    assert re.search(r"pip install .*\[.*opennmt", path.read_text("utf-8"))
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
+def test_the_workflow_passes_actionlint():
+    workflows = list((DEPLOY.parent / ".github/workflows").iterdir())
+    result = subprocess.run(["actionlint", *workflows], capture_output=True, text=True)
+    assert workflows and (result.returncode, result.stdout) == (0, "")

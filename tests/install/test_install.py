@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,8 +17,11 @@ import importlib.resources, importlib.util, rnnserve
 assert "site-packages" in rnnserve.__file__ and not importlib.util.find_spec("torch")
 for name in "py.typed compiled/_kernels.pyi v1/translator.proto backends/gpu/attention.cu".split():
     assert importlib.resources.files("rnnserve").joinpath(name).is_file(), name
+from rnnserve.api.errors import manual
+assert open(manual("own-model")).read()
 """
-COMMANDS = ("translate", "serve", "loadtest", "doctor", "export", "inspect", "build", "train")
+COMMANDS = "translate serve loadtest evaluate doctor export inspect build train".split()
+EVERY_INSTALL = os.environ.get("RNNSERVE_TEST_EVERY_INSTALL")
 
 
 def run(*command, status=0, **options):
@@ -31,20 +35,49 @@ def requirement(way, folder):
         return f"git+{ROOT.as_uri()}"
     # With no flag, the wheel is built from the sdist, which shows that the sdist is complete.
     run(sys.executable, "-m", "build", *(["--sdist"] if way == "sdist" else []), "-o", folder, ROOT)
-    return next(folder.glob("*.tar.gz" if way == "sdist" else "*.whl"))
+    if way == "sdist":
+        return next(folder.glob("*.tar.gz"))
+    tools = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    run("auditwheel", "repair", "-w", folder / "repaired", *folder.glob("*.whl"), env=tools)
+    (wheel,) = folder.glob("repaired/*-cp311-abi3-manylinux*.whl")
+    return wheel
+
+
+def other_pythons():
+    others = [f"python3.{minor}" for minor in range(11, 15) if minor != sys.version_info.minor]
+    found = filter(None, map(shutil.which, others))
+    return [
+        each for each in found if not subprocess.run([each, "-V"], capture_output=True).returncode
+    ]
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(not EVERY_INSTALL, reason="takes minutes; make test-install runs it")
+def test_one_wheel_runs_on_the_other_pythons(tmp_path):
+    if not (pythons := other_pythons()):
+        pytest.skip("needs another of Python 3.11 to 3.14 on the PATH")
+    wheel = requirement("wheel", tmp_path / "dist")
+    for number, python in enumerate(pythons):
+        run(python, "-m", "venv", folder := tmp_path / f"env{number}")
+        bare = os.environ | {"PATH": str(folder / "bin")}
+        run("pip", "install", "--no-compile", f"{wheel}[export,plot,tracing]", env=bare)
+        assert "chats" in run("rnnserve", "translate", input="I like cats.\n", env=bare)
 
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
 def test_an_install_translates_serves_and_load_tests(way, tmp_path, monkeypatch):
-    if way != "wheel" and not os.environ.get("RNNSERVE_TEST_EVERY_INSTALL"):
+    if way != "wheel" and not EVERY_INSTALL:
         pytest.skip("takes minutes; make test-install runs it")
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     run(sys.executable, "-m", "venv", "env")
     python, rnnserve = tmp_path / "env/bin/python", tmp_path / "env/bin/rnnserve"
-    run(python, "-m", "pip", "install", "--no-compile", requirement(way, tmp_path / "dist"))
+    wanted = requirement(way, tmp_path / "dist")
+    if way == "wheel":
+        monkeypatch.setenv("PATH", str(python.parent))  # so there is no compiler
+    run(python, "-m", "pip", "install", "--no-compile", wanted)
     run(python, "-c", FROM_THE_PACKAGE)
 
     french = run(rnnserve, "translate", input="I like cats.\n")

@@ -44,7 +44,7 @@ def build(
     from rnnserve.backends.choice import require_gpu_bundle
     from rnnserve.backends.gpu.requirements import require_tensorrt
     from rnnserve.backends.gpu.shapes import TOLERANCE
-    from rnnserve.bundle.demo import demo_bundle
+    from rnnserve.bundle.cache import demo_bundle
     from rnnserve.bundle.reader import open_bundle
 
     if no_plugin and plugin_library:

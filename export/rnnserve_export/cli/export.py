@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from rnnserve.api.errors import InputError
+from rnnserve.api.errors import InputError, manual
 from rnnserve.api.options import Options
 from rnnserve.bundle.manifest import Capacity, Precision
 from rnnserve_export.cli.import_options import FILE, checkpoint_path, import_options
@@ -179,7 +179,7 @@ def _show_map(recovered: "Recovered") -> None:
     raise click.ClickException(
         f"no bundle was written, since even the nearest map differs on {count} of "
         f"{len(recovered.pairs)} examples. They must be greedy output, with dropout off. Give what "
-        "you know of the model as a partial map with --config; see docs/own-model.md."
+        f"you know of the model as a partial map with --config; see {manual('own-model')}."
     )
 
 

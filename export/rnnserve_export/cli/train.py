@@ -91,9 +91,8 @@ def train(
     **flags: Any,
 ) -> None:
     """Train the reference model on a parallel corpus, one sentence a line."""
-    for package in ("torch", "sacrebleu"):
-        if find_spec(package) is None:
-            raise missing_extra(package, "train", "training")
+    if find_spec("torch") is None:
+        raise missing_extra("torch", "train", "training")
     pairs, held_out = _read_pairs(source, target, encoding), _read_pairs(*validation, encoding)
 
     import torch

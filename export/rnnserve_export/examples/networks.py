@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-from rnnserve.api.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError, manual
 from rnnserve_export.examples.choices import Keys, Part
 from rnnserve_export.examples.forcing import Decoder, Encoded, Ids, encode
 from rnnserve_export.examples.roles import Roles
@@ -188,5 +188,5 @@ def unfit(checkpoint: CheckpointFile, lacking: str, texts: Texts) -> CheckpointE
             "and give --examples the sources first."
         )
     return CheckpointError(
-        f"{message} 'rnnserve inspect' lists what it holds; see docs/own-model.md."
+        f"{message} 'rnnserve inspect' lists what it holds; see {manual('own-model')}."
     )

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from rnnserve.api.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError, manual
 from rnnserve_export.examples.choices import (
     Keys,
     Option,
@@ -185,7 +185,7 @@ def load(checkpoint: CheckpointFile, overrides: Overrides) -> AnyImported:
     if path is None:
         raise CheckpointError(
             f"the graphs in {checkpoint.path} do not say which port is which. Give 20 lines and "
-            "what your code makes of them: --examples SOURCE OUTPUT. See docs/onnx.md."
+            f"what your code makes of them: --examples SOURCE OUTPUT. See {manual('onnx')}."
         )
     network = Graphs(checkpoint, flattened(content := read_config(path)), path)
     return network.imported(network.parse(content), overrides)
@@ -206,5 +206,5 @@ def _find_pair(checkpoint: CheckpointFile, given: Keys) -> tuple[tuple[str, str]
                 fault = fault or error
     raise CheckpointError(
         f"{checkpoint.path} holds no encoder with a one-step decoder: "
-        f"{str(fault or 'the map names other files').rstrip('.')}. See docs/onnx.md."
+        f"{str(fault or 'the map names other files').rstrip('.')}. See {manual('onnx')}."
     )

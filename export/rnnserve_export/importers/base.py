@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from rnnserve.api.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError, manual
 from rnnserve_export.imported import Imported
 from rnnserve_export.readers.checkpoint import CheckpointFile
 
@@ -50,7 +50,7 @@ def unsupported(checkpoint: CheckpointFile, option: str) -> CheckpointError:
     """`option` is in the toolkit's own words, such as "-copy_attn"."""
     return CheckpointError(
         f"{checkpoint.path} was trained with {option}, which rnnserve does not support. "
-        "Supported options: docs/importing.md"
+        f"Supported options: {manual('importing')}"
     )
 
 

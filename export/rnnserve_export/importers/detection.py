@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from rnnserve.api.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError, manual
 from rnnserve.bundle.manifest import MANIFEST, STEP
 from rnnserve_export.imported import AnyImported, ImportedGraphs
 from rnnserve_export.importers.base import Importer, Overrides
@@ -122,7 +122,7 @@ def import_file(checkpoint: CheckpointFile, overrides: Overrides) -> AnyImported
     if importer is None:
         raise CheckpointError(
             f"{checkpoint.path} holds no model weights. "
-            "See docs/importing.md for the checkpoints that rnnserve reads."
+            f"See {manual('importing')} for the checkpoints that rnnserve reads."
         )
     return checked(importer.load(checkpoint, overrides), checkpoint)
 

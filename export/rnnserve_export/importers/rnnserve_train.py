@@ -1,9 +1,12 @@
 """The checkpoints of `rnnserve train`, which hold their subword models."""
 
+from typing import Any
+
 from safetensors import SafetensorError
 
 from rnnserve.api.errors import CheckpointError
 from rnnserve.bundle.manifest import Decoding, Tokenizer
+from rnnserve_export.demo import DEMO_LANGUAGES, demo_checkpoint
 from rnnserve_export.imported import Imported, Side
 from rnnserve_export.importers.base import Overrides, SideName
 from rnnserve_export.importers.sides import build_side
@@ -26,12 +29,15 @@ def load(checkpoint: CheckpointFile, overrides: Overrides) -> Imported:
     except (ValueError, SafetensorError) as error:
         raise CheckpointError(f"{checkpoint.path} is damaged: {error!s:.200}.") from None
 
+    is_demo = checkpoint.path.resolve() == demo_checkpoint().resolve()
+
     def side(name: SideName, model: bytes, suffix: tuple[int, ...]) -> Side:
         if (pieces := sentencepiece_pieces(model)) is None:
             raise CheckpointError(
                 f"{checkpoint.path} is damaged: its {name} pieces are unreadable."
             )
-        tokenizer = Tokenizer(kind="sentencepiece", unknown=UNK, suffix=suffix)
+        settings: dict[str, Any] = {"language": DEMO_LANGUAGES[name]} if is_demo else {}
+        tokenizer = Tokenizer(kind="sentencepiece", unknown=UNK, suffix=suffix, settings=settings)
         return build_side(checkpoint, overrides, name, pieces, tokenizer, embedded=model)
 
     return Imported(

@@ -1,5 +1,6 @@
 """Every failure that rnnserve reports. A message names the cause and the remedy, in one line."""
 
+import math
 import shlex
 import sys
 
@@ -12,6 +13,8 @@ class RnnserveError(Exception):
 
 class InputError(RnnserveError, ValueError):
     """A text, file or option is wrong, or past a stated limit."""
+
+    index: int | None = None  # of the text at fault, if it is one of several
 
 
 class CheckpointError(RnnserveError):
@@ -38,6 +41,18 @@ class EngineError(RnnserveError):
     """The model failed while it ran, or gave numbers that do not match its probes."""
 
 
+def at_index(error: InputError, index: int) -> InputError:
+    placed = InputError(f"text {index + 1}: {error} (index {index})")
+    placed.index, placed.status = index, error.status
+    return placed
+
+
+def not_a_text(value: object) -> InputError:
+    is_missing = value is None or (isinstance(value, float) and math.isnan(value))
+    remedy = " Fill in missing values first." if is_missing else ""
+    return InputError(f"a text must be a str, not {type(value).__name__}.{remedy}")
+
+
 def missing_extra(package: str, extra: str, purpose: str) -> UnavailableError:
     return UnavailableError(
         f"{purpose} needs {package}. Install rnnserve's '{extra}' extra: {install_command(extra)}"
@@ -57,6 +72,13 @@ def install_command(extra: str) -> str:
     # The two builds of ONNX Runtime own the same files, so both go before one comes back.
     first = f"{pip} uninstall -y onnxruntime onnxruntime-gpu && " if extra == "gpu" else ""
     return f"{first}{pip} install {shlex.join(wanted)}"
+
+
+def manual(page: str) -> str:
+    """The manual is installed with the package, so that a message can name a page that is there."""
+    from importlib import resources
+
+    return str(resources.files("rnnserve") / "docs" / f"{page}.md")
 
 
 def printable(text: str) -> str:

@@ -1,5 +1,6 @@
 """OpenNMT's tokenizer, with or without a subword model."""
 
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from rnnserve.api.errors import missing_extra
+from rnnserve.api.errors import UnavailableError, missing_extra
 from rnnserve.tokenizers.base import (
     NEWLINE,
     Mark,
@@ -54,6 +55,11 @@ class OpenNmt(Splitter):
         try:
             import pyonmttok
         except ImportError:
+            if sys.version_info >= (3, 13):
+                raise UnavailableError(
+                    "This model's tokenizer needs pyonmttok, which has no build for Python 3.13 "
+                    "or later. Install rnnserve's 'opennmt' extra under Python 3.11 or 3.12."
+                ) from None
             raise missing_extra("pyonmttok", "opennmt", "This model's tokenizer") from None
         self._reads_newline = (
             self.settings.subword == "sentencepiece"

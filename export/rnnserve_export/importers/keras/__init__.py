@@ -1,6 +1,6 @@
 """A functional Keras model. Its file holds the wiring, so its map says only how text is read."""
 
-from rnnserve.api.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError, manual
 from rnnserve_export.imported import Imported
 from rnnserve_export.importers.base import Overrides
 from rnnserve_export.importers.keras.model import read_network
@@ -20,7 +20,7 @@ def load(checkpoint: CheckpointFile, overrides: Overrides) -> Imported:
     if path is None:
         raise CheckpointError(
             f"{checkpoint.path} does not say how its text is prepared. Give 20 lines and what "
-            "your code makes of them: --examples SOURCE OUTPUT. See docs/own-model.md."
+            f"your code makes of them: --examples SOURCE OUTPUT. See {manual('own-model')}."
         )
     plan = parse_map(read_config(path), TextMap, path)
     return with_text("Keras", spec, checkpoint, overrides, plan, path)

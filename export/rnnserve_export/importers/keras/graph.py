@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from rnnserve.api.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError, manual
 from rnnserve_export.readers.checkpoint import CheckpointFile
 from rnnserve_models.spec import ACTIVATIONS, Activation, Array, Cell, Linear, Norm
 
@@ -50,7 +50,7 @@ class Graph:
         fault = fault or "stands where rnnserve cannot take it"
         return CheckpointError(
             f"{self._path}: the {call.kind:.50} layer {call.name!r:.60} {fault}. "
-            "docs/own-model.md lists what a Keras model may hold."
+            f"{manual('own-model')} lists what a Keras model may hold."
         )
 
     def linear(self, call: Call) -> Linear:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from rnnserve.api.errors import CheckpointError
+from rnnserve.api.errors import CheckpointError, manual
 from rnnserve_export.imported import Imported
 from rnnserve_export.importers.base import Overrides
 from rnnserve_export.importers.pytorch.map_file import Map, TextMap, find_map, parse_map
@@ -26,7 +26,7 @@ def load(checkpoint: CheckpointFile, overrides: Overrides) -> Imported:
         raise CheckpointError(
             f"{checkpoint.path} is not from a toolkit that rnnserve knows. If it is your own "
             "recurrent model, give 20 lines and what your code makes of them: --examples SOURCE "
-            "OUTPUT. Or write a map as in docs/own-model.md, and give it with --config."
+            f"OUTPUT. Or write a map as in {manual('own-model')}, and give it with --config."
         )
     return load_mapped(checkpoint, overrides, parse_map(read_config(path), Map, path), path)
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct, inspect
 
-from rnnserve.api.errors import CheckpointError, InputError
+from rnnserve.api.errors import CheckpointError, InputError, manual
 from rnnserve.api.text_files import read_text
 from rnnserve.bundle.manifest import Size
 from rnnserve_export.importers.base import TokenizerKind
@@ -245,7 +245,7 @@ def _explained(fault: str, keys: str) -> str:
         hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(known)}."
         return f"there is no key {match[1]!r:.50}. {hint}"
     if match := re.fullmatch(r"Object missing required field `(.*)`", fault):
-        return f"the key {match[1]} is missing. See docs/own-model.md, or give --examples."
+        return f"the key {match[1]} is missing. See {manual('own-model')}, or give --examples."
     if fault.startswith("Invalid enum value"):
         known = [str(v) for k in kinds if isinstance(k, inspect.LiteralType) for v in k.values]
         return f"{fault.removeprefix('Invalid enum value '):.50} is not one of {', '.join(known)}."

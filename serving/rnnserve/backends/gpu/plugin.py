@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorrt as trt
 
-from rnnserve.api.errors import UnavailableError
+from rnnserve.api.errors import UnavailableError, manual
 from rnnserve.backends.gpu.device import open_device
 from rnnserve.backends.gpu.kernels import Attention, AttentionKernel
 from rnnserve.backends.gpu.shapes import GpuPrecision
@@ -139,7 +139,7 @@ def load_plugin_library(path: Path) -> None:
     if not registry.load_library(str(path.absolute())) or not _are_registered():
         raise UnavailableError(
             f"{path} is not rnnserve's plugin library, or TensorRT cannot load it. Build it "
-            "against this TensorRT, as docs/gpu.md says, or leave out --plugin-library."
+            f"against this TensorRT, as {manual('gpu')} says, or leave out --plugin-library."
         )
     _libraries.append(path)
 
