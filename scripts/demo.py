@@ -1,6 +1,7 @@
 """Exports the demo model, serves it, translates, load-tests and stops. `make demo` runs this."""
 
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 RNNSERVE = [sys.executable, "-m", "rnnserve"]
 SENTENCES = [
@@ -59,7 +61,11 @@ def demonstrate(bundle: str) -> None:
             print(f"{source:<38}{translation}")
         load = ("--rate", "100", "--duration", "10", "--verify")
         subprocess.run(announce("loadtest", address, *load), check=True)
-    print("\nThe server has stopped.")
+    command = shlex.quote(os.path.relpath(Path(sys.executable).with_name("rnnserve")))
+    print(
+        "\nThe server has stopped. To try the model in a browser, at http://127.0.0.1:5000, run:"
+        f"\n\n  {command} serve --http-port 5000"
+    )
 
 
 def main() -> int:

@@ -24,7 +24,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def demo(private_cache):
-    from rnnserve.bundle.demo import demo_bundle
+    from rnnserve.bundle.cache import demo_bundle
 
     return demo_bundle()
 

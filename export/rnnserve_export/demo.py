@@ -1,11 +1,14 @@
-"""Exports the embedded model for `rnnserve.bundle.demo`, which keeps it in the user's cache."""
+"""Exports the embedded model for `rnnserve.bundle.cache`, which keeps it in the user's cache."""
 
 import hashlib
+from collections.abc import Iterable
 from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
 
 from rnnserve.api.errors import CheckpointError
+
+DEMO_LANGUAGES = {"source": "en", "target": "fr"}
 
 # Every use of the demo asks for its key, so the exporter is imported only to export.
 _EXPORTER = Path(__file__).parent
@@ -16,14 +19,17 @@ def demo_checkpoint() -> Path:
 
 
 def demo_key() -> str:
-    """Changes with the checkpoint, and with the exporter even between releases."""
     if not demo_checkpoint().is_file():
         raise CheckpointError(f"{demo_checkpoint()} is missing. Install rnnserve again.")
-    code = [_EXPORTER / "pipeline.py", _EXPORTER / "importers" / "own.py"]
-    digest = hashlib.sha256()
-    for path in (demo_checkpoint(), *code, *sorted(_EXPORTER.glob("graphs/*.py"))):
-        if path.is_file():
-            digest.update(path.read_bytes())
+    return export_key([demo_checkpoint()])
+
+
+def export_key(paths: Iterable[Path], settings: str = "") -> str:
+    """Changes with what is exported, and with the exporter even between releases."""
+    digest = hashlib.sha256(settings.encode(errors="replace"))
+    for path in (*paths, *sorted(_EXPORTER.rglob("*.py"))):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
     return f"{version('rnnserve')}-{digest.hexdigest()[:16]}"
 
 

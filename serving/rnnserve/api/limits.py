@@ -24,8 +24,12 @@ class Limits:
                 raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
 
 
+# For a command that shares its process with nobody: only the bundle bounds the source and the beam.
+OWN_LIMITS = Limits(max_source_tokens=1 << 16, max_beam=256)
+
+
 def too_many_sentences(limits: Limits) -> InputError:
     return InputError(
         f"the request has more than the limit of {limits.max_sentences:,} sentences "
-        "(max_sentences). Send fewer at a time."
+        "(max_sentences). Send fewer at a time. In Python, translate_each takes any number."
     )

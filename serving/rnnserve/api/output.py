@@ -7,7 +7,7 @@ import shutil
 import sys
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from rnnserve.api.errors import UnavailableError
 
@@ -39,13 +39,21 @@ def guard_standard_output() -> None:
     stream = sys.__stdout__
     if stream is None or sys.stdout is not stream:  # a program that calls `main` has its own plans
         return
-    raw = _StandardOutput(stream.fileno(), "w", closefd=False)
+    raw = _Output(stream.fileno(), "w", closefd=False)
     sys.stdout = io.TextIOWrapper(
         io.BufferedWriter(raw), stream.encoding, stream.errors, line_buffering=True
     )
 
 
-class _StandardOutput(io.FileIO):
+def open_output(path: Path) -> BinaryIO:
+    """For output that is written as it comes, so that a run which is stopped keeps its lines."""
+    try:
+        return io.BufferedWriter(_Output(path, "w"))
+    except OSError as error:
+        raise _failure(path, error) from None
+
+
+class _Output(io.FileIO):
     _failed = False
 
     def write(self, data: Any, /) -> int:
@@ -58,7 +66,8 @@ class _StandardOutput(io.FileIO):
             raise
         except OSError as error:
             self._failed = True
-            raise _failure("standard output", error) from None
+            place = "standard output" if isinstance(self.name, int) else self.name
+            raise _failure(place, error) from None
         return written
 
 

@@ -1,6 +1,7 @@
 """What a translator returns and what a server says of itself, in process and through a client."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from rnnserve.api.limits import Limits
@@ -26,6 +27,12 @@ class AttentionMap:
     source_tokens: tuple[str, ...]
     target_tokens: tuple[str, ...]
     weights: tuple[tuple[float, ...], ...]
+
+    def _repr_svg_(self) -> str | None:
+        """What a notebook shows."""
+        from rnnserve.api.drawing import heat_map, render
+
+        return render(partial(heat_map, self)).decode() if self.weights else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +84,14 @@ class ModelInfo:
     limits: Limits
     waiting: int  # sentences that wait for a slot
     running: int  # slots in use
+    source_language: str = ""  # a code such as "en", if it is known
+    target_language: str = ""
+    takes_documents: bool = False  # whether its input is running text
+    has_attention: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class ServerInfo:
     version: str  # the rnnserve release
     models: tuple[ModelInfo, ...]  # the first answers calls that name no model
+    cpu: str = ""  # the processor, and the kernels that run on it

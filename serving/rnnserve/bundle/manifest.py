@@ -156,6 +156,15 @@ def signature_of(manifest: Manifest) -> Signature:
     )
 
 
+def languages_of(manifest: Manifest) -> tuple[str, str]:
+    """The source's and the target's codes, each empty if the export did not know it."""
+    source, target = (
+        str(side.settings.get("language") or side.moses or "")
+        for side in (manifest.source, manifest.target)
+    )
+    return source, target
+
+
 class _Version(msgspec.Struct):
     format_version: int
     written_by: object = None

@@ -5,6 +5,8 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,16 @@ import click
 
 from rnnserve.api.errors import InputError
 from rnnserve.api.limits import Limits
-from rnnserve.api.options import Options
+from rnnserve.api.options import merge_options
 from rnnserve.backends.choice import BACKENDS
+from rnnserve.bundle.cache import demo_bundle
 from rnnserve.cli.flags import FILE, Number, silence_grpc
+from rnnserve.server.settings import ServedModel, ServerSettings
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+_CODE = r"([A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})*)"
+_LANGUAGES = re.compile(rf"(?:(.+)=)?{_CODE}:{_CODE}")
+_OPENNMT_PORT = 5000
 _PORT = click.IntRange(0, 65535)
 _LONGEST_SECONDS = 1_000_000
 _LIMITS = {
@@ -69,11 +76,27 @@ def _limit_flags(command: Any) -> Any:
     multiple=True,
     metavar="NAME=BUNDLE",
 )
+@_flag("--opennmt-config", "Serve the models of OpenNMT-py's REST server's conf.json.", type=FILE)
+@_flag(
+    "--languages",
+    "A model's languages, if its bundle lacks them. May be repeated.",
+    type=_CommaSeparated(),
+    multiple=True,
+    metavar="[NAME=]SOURCE:TARGET",
+)
 @_flag("--host", "The address to listen on; 0.0.0.0 is every one.", default="127.0.0.1")
 @_flag("--port", "The gRPC port; 0 picks a free one.", type=_PORT, default=50051, metavar="N")
-@_flag("--http-port", "Also serve HTTP: JSON, metrics and health.", type=_PORT, metavar="N")
+@_flag("--http-port", "Also serve a page, JSON, metrics and health.", type=_PORT, metavar="N")
 @_flag("--health-port", "Also serve gRPC health alone, without TLS.", type=_PORT, metavar="N")
-@_flag("--http-options", "Decoding options for the JSON route.", metavar="JSON")
+@_flag("--http-options", "Decoding options for OpenNMT-py's route.", metavar="JSON")
+@_flag("--url-root", "What OpenNMT-py's routes start with.  [default: /translator]", metavar="PATH")
+@_flag(
+    "--cors-origin",
+    "Let pages from this origin call the HTTP routes; * is any. May be repeated.",
+    type=_CommaSeparated(),
+    multiple=True,
+    metavar="ORIGIN",
+)
 @_flag("--backend", "What runs the model.", type=click.Choice(BACKENDS), default="auto")
 @_flag(
     "--threads",
@@ -112,7 +135,14 @@ def _limit_flags(command: Any) -> Any:
 @_flag("--log-text", "Log each call with its texts and their translations.", is_flag=True)
 @_flag("--traces", "Send OpenTelemetry traces, as the OTEL_* variables say.", is_flag=True)
 def serve(
-    bundle: Path | None, model: Sequence[str], http_options: str | None, **flags: Any
+    bundle: Path | None,
+    model: Sequence[str],
+    opennmt_config: Path | None,
+    languages: Sequence[str],
+    http_options: str | None,
+    url_root: str | None,
+    cors_origin: Sequence[str],
+    **flags: Any,
 ) -> None:
     """Serve BUNDLE, or the English to French demo, over gRPC.
 
@@ -120,13 +150,29 @@ def serve(
     RNNSERVE_BUNDLE.
     """
     silence_grpc()
-    from rnnserve.server.settings import ServerSettings
-
+    fields = _option_fields(http_options)
+    options = merge_options(None, fields)
+    models = {name: ServedModel(path, options) for name, path in _bundles(bundle, model).items()}
+    origins = tuple(map(_origin, cors_origin))
+    if opennmt_config is not None:
+        (exporter,) = entry_points(group="rnnserve.opennmt_config")
+        configured = exporter.load()(opennmt_config)
+        if twice := sorted(models.keys() & configured.keys()):
+            raise InputError(f"two models are named {twice[0]}. Give each its own name.")
+        for name, each in configured.items():
+            models[name] = replace(each, http_options=merge_options(each.http_options, fields))
+        if flags["http_port"] is None:
+            flags["http_port"] = _OPENNMT_PORT
+    roots = [
+        "/translator" if url_root is None else url_root,
+        *(m.url_root for m in models.values()),
+    ]
     settings = ServerSettings(
         limits=Limits(**{name: flags.pop(name) for name in _LIMITS}),
-        http_options=_options(http_options),
+        url_roots=tuple(_root(root) for root in roots if root is not None),
+        cors_origin=origins,
         api_keys=_keys_in_environment(),
-        models=_models(bundle, model),
+        models=_with_languages(models or {"demo": ServedModel(demo_bundle(), options)}, languages),
         **flags,
     )
     from rnnserve.server.lifecycle import run  # a wrong flag need not wait for gRPC to load
@@ -134,9 +180,7 @@ def serve(
     run(settings)
 
 
-def _models(bundle: Path | None, named: Sequence[str]) -> dict[str, Path]:
-    from rnnserve.bundle.demo import demo_bundle
-
+def _bundles(bundle: Path | None, named: Sequence[str]) -> dict[str, Path]:
     models = {}
     if bundle is not None:
         # Links are not followed, so the name outlasts the version that one points to.
@@ -151,19 +195,50 @@ def _models(bundle: Path | None, named: Sequence[str]) -> dict[str, Path]:
         if name in models:
             raise InputError(f"two models are named {name}. Give each its own name.")
         models[name] = Path(os.path.expanduser(path)).absolute()
-    return models or {"demo": demo_bundle()}
+    return models
 
 
-def _options(text: str | None) -> Options:
-    from rnnserve.api.options import merge_options
+def _with_languages(
+    models: dict[str, ServedModel], entries: Sequence[str]
+) -> dict[str, ServedModel]:
+    for entry in entries:
+        if not (found := _LANGUAGES.fullmatch(entry.strip())):
+            raise InputError(f"--languages takes codes such as de:en or NAME=de:en, not {entry!r}.")
+        name = found[1] or (next(iter(models)) if len(models) == 1 else "")
+        if name not in models:
+            raise InputError(
+                f"--languages {entry} must name its model, as in NAME={found[2]}:{found[3]}. "
+                f"There are: {', '.join(models)}."
+            )
+        models[name] = replace(models[name], languages=(found[2], found[3]))
+    return models
 
+
+def _root(path: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_./~-]*", path) or path.strip("/") == "v1":
+        raise InputError(f"the URL root cannot be {path!r}. Give a path such as /translator.")
+    return f"/{path.strip('/')}".rstrip("/")
+
+
+def _origin(text: str) -> str:
+    """As a browser spells it."""
+    origin = text.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*?#]+", origin):
+        raise InputError(
+            f"--cors-origin takes * or an origin with no path, such as https://example.com, "
+            f"not {text!r}."
+        )
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
+def _option_fields(text: str | None) -> dict[str, Any]:
     try:
         fields = json.loads(text or "{}")
     except ValueError:
         fields = None
     if not isinstance(fields, dict):
         raise InputError("--http-options takes a JSON object, such as '{\"n_best\": 2}'.")
-    return merge_options(None, fields)
+    return fields
 
 
 def _keys_in_environment() -> tuple[str, ...]:

@@ -114,7 +114,7 @@ def read_info(message: pb.InfoResponse) -> ServerInfo:
         _read_fields(ModelInfo, model, limits=_read_fields(Limits, model.limits))
         for model in message.models
     )
-    return ServerInfo(message.version, tuple(models))
+    return ServerInfo(message.version, tuple(models), message.cpu)
 
 
 def _read_fields(kind: type[_Value], message: Message, **given: Any) -> _Value:

@@ -21,12 +21,13 @@ class ApiKeys:
         self._fault = ""
         self.required = bool(self._digests)
 
-    def check(self, headers: Mapping[str, str]) -> None:
+    def check(self, headers: Mapping[str, str], parameter: str = "") -> None:
+        """`parameter` is a key from the request itself, where LibreTranslate's clients put it."""
         if not self.required:
             return
         scheme, _, token = headers.get("authorization", "").partition(" ")
         bearer = token.strip() if scheme.lower() == "bearer" else ""
-        offered = [key for key in (bearer, headers.get("x-api-key")) if key]
+        offered = [key for key in (bearer, headers.get("x-api-key"), parameter) if key]
         if not offered:
             raise AccessError(
                 "this server needs an API key. Send 'authorization: Bearer KEY', "

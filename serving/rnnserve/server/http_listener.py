@@ -1,30 +1,42 @@
-"""HTTP: OpenNMT-py's translation route, metrics and health."""
+"""The HTTP port: who may call, how much a body may hold, the page, metrics and health."""
 
 import asyncio
 import ssl
+from base64 import b64encode
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
+from hashlib import sha256
+from importlib import resources
 
+import aiohttp_cors
 import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from rnnserve.api.errors import InputError, OverloadedError, RnnserveError
-from rnnserve.server import opennmt_format
 from rnnserve.server.grpc_health import Health
+from rnnserve.server.http_routes import HttpRoutes
 from rnnserve.server.metrics import Metrics
 from rnnserve.server.service import Call, Service
 from rnnserve.server.settings import ServerSettings, host_and_port, listening_socket
 from rnnserve.server.statuses import AccessError, status_of
 
-_Work = Callable[[Call, web.Request], Awaitable[web.Response]]
+_Work = Callable[[Call, web.Request], Awaitable[bytes]]
+_Handler = Callable[[web.Request], Awaitable[web.Response]]
 
 _BODY_SECONDS = 60
 _UNFINISHED_BYTES = 64 << 20  # of all the bodies that are still arriving
 _SMALL_BODY = 64 << 10  # is read even past that, as the connection buffers this much anyway
 _IDLE_SECONDS = 620  # longer than the usual load balancers wait, so that they close first
 _EXTRA_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+_PAGE = resources.files("rnnserve.server").joinpath("page.html").read_bytes()
+# The page may run its own script and call this server, and nothing else.
+_SCRIPT = _PAGE.partition(b"<script>")[2].partition(b"</script>")[0]
+_PAGE_POLICY = (
+    f"default-src 'none'; script-src 'sha256-{b64encode(sha256(_SCRIPT).digest()).decode()}'; "
+    "style-src 'unsafe-inline'; img-src data:; connect-src 'self'; frame-ancestors 'none'"
+)
 
 
 class HttpListener:
@@ -40,17 +52,31 @@ class HttpListener:
         # JSON may spell a character of two bytes with six.
         self._max_body = 3 * settings.max_message_bytes // 2
         self._free_bytes = max(_UNFINISHED_BYTES, 2 * self._max_body)
+        routes, guarded = HttpRoutes(service, self._body), self._guarded
+        libre = guarded("LibreTranslate", routes.libre_translate, needs_key=False)
+        table = {
+            ("GET", "/"): _page,
+            ("POST", "/v1/translate"): guarded("JsonTranslate", routes.translate),
+            ("GET", "/v1/info"): guarded("JsonInfo", routes.info),
+            ("POST", "/translate"): libre,
+            ("GET", "/languages"): guarded("Languages", routes.libre_languages, needs_key=False),
+            ("GET", "/metrics"): self._scrape,
+            ("GET", "/readyz"): self._ready,
+            ("GET", "/livez"): self._live,
+        }
+        for root in settings.url_roots:  # an empty one takes /translate from LibreTranslate
+            table["POST", f"{root}/translate"] = guarded("HttpTranslate", routes.opennmt_translate)
+            table["GET", f"{root}/models"] = guarded("HttpModels", routes.opennmt_models)
+            table["GET", f"{root}/health"] = self._ready
         app = web.Application()
-        app.add_routes(
-            [
-                web.post("/translator/translate", self._guarded("HttpTranslate", self._translate)),
-                web.get("/translator/models", self._guarded("HttpModels", self._models)),
-                web.get("/metrics", self._scrape),
-                web.get("/translator/health", self._ready),
-                web.get("/readyz", self._ready),
-                web.get("/livez", self._live),
-            ]
-        )
+        app.add_routes(web.route(*place, handler) for place, handler in table.items())
+        if settings.cors_origin:
+            allowed = aiohttp_cors.ResourceOptions(
+                allow_headers="*", expose_headers="*", max_age=600
+            )
+            cors = aiohttp_cors.setup(app, defaults=dict.fromkeys(settings.cors_origin, allowed))
+            for route in list(app.router.routes()):
+                cors.add(route)
         self._runner = web.AppRunner(
             app,
             handler_cancellation=True,  # a client that hangs up frees its slots
@@ -69,30 +95,23 @@ class HttpListener:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._runner.cleanup(), grace)
 
-    def _guarded(self, name: str, work: _Work) -> Callable[[web.Request], Awaitable[web.Response]]:
+    def _guarded(self, name: str, work: _Work, needs_key: bool = True) -> _Handler:
         async def handle(request: web.Request) -> web.Response:
             try:
                 with self._service.call(name, request.headers, None) as call:
-                    self._authorise(request)
-                    return await work(call, request)
+                    self._authorise(request, needs_key)
+                    body = await work(call, request)
+                    return web.Response(body=body, content_type="application/json")
             except RnnserveError as error:
                 return _refusal(error)
 
         return handle
 
-    def _authorise(self, request: web.Request) -> None:
+    def _authorise(self, request: web.Request, needs_key: bool = True) -> None:
         if self._settings.tls_client_ca and not request.get_extra_info("peercert"):
             raise AccessError("this server needs a client certificate. Send one.")
-        self._service.keys.check(request.headers)
-
-    async def _translate(self, call: Call, request: web.Request) -> web.Response:
-        items = opennmt_format.read_items(await self._body(request))
-        options = opennmt_format.read_options(items, self._settings.http_options)
-        model = opennmt_format.model_name(items, list(self._settings.models))
-        sources = [item.src for item in items]
-        render = partial(opennmt_format.write_translations, sources, options)
-        body = await self._service.translate(call, model, sources, options, render)
-        return web.Response(body=body, content_type="application/json")
+        if needs_key:
+            self._service.keys.check(request.headers)
 
     async def _body(self, request: web.Request) -> bytes:
         self._check_size(request.content_length or 0)
@@ -123,11 +142,6 @@ class HttpListener:
                 "bytes (max_bytes). Send less text at a time."
             )
 
-    async def _models(self, call: Call, request: web.Request) -> web.Response:
-        return _json(
-            opennmt_format.write_models(self._service.info().models, self._settings.http_options)
-        )
-
     async def _scrape(self, request: web.Request) -> web.Response:
         try:  # a scrape is no call, so it stays out of metrics, logs and traces
             self._authorise(request)
@@ -141,6 +155,11 @@ class HttpListener:
 
     async def _live(self, request: web.Request) -> web.Response:
         return _health(self._health.live)
+
+
+async def _page(request: web.Request) -> web.Response:
+    headers = {"Content-Security-Policy": _PAGE_POLICY, "Cache-Control": "no-cache"}
+    return web.Response(body=_PAGE, content_type="text/html", charset="utf-8", headers=headers)
 
 
 def _health(well: bool) -> web.Response:

@@ -131,6 +131,7 @@ class _Server:
             await http.start(settings.http_port, self._context)
             self._listeners.append(http)
             found["http_address"] = http.address
+            found["page"] = f"{'https' if self._context else 'http'}://{http.address}/"
         if settings.health_port is not None:
             probes = await start_health(self._health, settings, settings.health_port)
             self._listeners.append(probes)

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from rnnserve.api.errors import BundleError, OverloadedError, RnnserveError
 from rnnserve.api.results import ModelInfo
+from rnnserve.bundle.manifest import languages_of
 from rnnserve.bundle.reader import open_bundle
 from rnnserve.engine.search import Load
 from rnnserve.server.logs import log, log_fault
-from rnnserve.server.settings import ServerSettings
+from rnnserve.server.settings import ServedModel, ServerSettings
 from rnnserve.server.statuses import UnknownModelError
 from rnnserve.translate.translator import Translator
 
@@ -83,12 +84,13 @@ class Version:
 
 
 class Model:
-    def __init__(self, name: str, path: Path, settings: ServerSettings) -> None:
+    def __init__(self, name: str, served: ServedModel, settings: ServerSettings) -> None:
         self.name = name
         self.reloads = {"swapped": 0, "rejected": 0}
-        self._path = path
+        self.served = served
+        self._path = served.path
         self._settings = settings
-        self._seen = _fingerprint(path)
+        self._seen = _fingerprint(self._path)
         self._retiring: dict[Version, asyncio.Task[None]] = {}
         self._retired = Load(0, 0, 0, 0)
         self.current = self._load()
@@ -101,6 +103,7 @@ class Model:
     def info(self) -> ModelInfo:
         version, manifest = self.current, self.current.translator.bundle.manifest
         load = self.load()
+        source, target = self.served.languages or languages_of(manifest)
         return ModelInfo(
             name=self.name,
             version=version.id,
@@ -113,6 +116,10 @@ class Model:
             limits=version.translator.limits,
             waiting=load.waiting,
             running=load.running,
+            source_language=source,
+            target_language=target,
+            takes_documents=not (manifest.features or manifest.lemmatiser),
+            has_attention=manifest.model.score != "none",
         )
 
     def load(self) -> Load:
@@ -202,8 +209,8 @@ class Models:
     def __init__(self, settings: ServerSettings) -> None:
         self._by_name: dict[str, Model] = {}
         try:
-            for name, path in settings.models.items():
-                self._by_name[name] = Model(name, path, settings)
+            for name, served in settings.models.items():
+                self._by_name[name] = Model(name, served, settings)
         except BaseException:
             self.close()
             raise

@@ -10,11 +10,9 @@ import msgspec
 from rnnserve.api.errors import InputError
 from rnnserve.api.options import Options, merge_options
 from rnnserve.api.results import Hypothesis, ModelInfo, Translation
-from rnnserve.api.text_files import decode
+from rnnserve.server.json_body import read_json
+from rnnserve.server.settings import ServedModel
 
-_EXAMPLE = '[{"src": "Good morning."}]'
-# Any escape of JSON. Only a lone surrogate fills the group.
-_ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|u(d[89a-f]..)|.)", re.I)
 _WORD = re.compile(r"\S+")
 _NOTHING = Hypothesis("", 0.0, 0.0, "end", 0)
 
@@ -26,18 +24,7 @@ class Item(msgspec.Struct, gc=False):
 
 
 def read_items(body: bytes) -> list[Item]:
-    try:
-        # Like OpenNMT-py's server, this takes UTF-16 and a byte order mark, as PowerShell sends.
-        return msgspec.json.decode(text := decode(body), type=list[Item])
-    except UnicodeError:
-        raise InputError("the body is not valid UTF-8. Send it in that encoding.") from None
-    except (msgspec.DecodeError, RecursionError) as error:
-        if lone := next(filter(None, _ESCAPE.findall(text)), None):
-            raise InputError(
-                f"the body has the lone surrogate U+{lone.upper()}, which is half of a character. "
-                "Cut texts between characters."
-            ) from None
-        raise InputError(f"the body must be a JSON list like {_EXAMPLE}: {error}.") from None
+    return read_json(body, list[Item], 'a JSON list like [{"src": "Good morning."}]')
 
 
 def read_options(items: Sequence[Item], defaults: Options) -> Options:
@@ -71,17 +58,16 @@ def write_translations(
     return msgspec.json.encode(ranks)
 
 
-def write_models(models: Sequence[ModelInfo], options: Options) -> list[dict[str, object]]:
-    return [
-        {
-            "model_id": int(model.name) if model.name.isdigit() else model.name,
-            "opt": {"beam_size": options.beam or max(model.default_beam, options.n_best)},
-            "models": [model.version],
-            "loaded": True,
-            "timeout": -1,
-        }
-        for model in models
-    ]
+def write_model(model: ModelInfo, served: ServedModel) -> dict[str, object]:
+    options = served.http_options
+    return {
+        "model_id": int(model.name) if model.name.isdigit() else model.name,
+        "opt": {"beam_size": options.beam or max(model.default_beam, options.n_best)},
+        "models": [model.version],
+        "loaded": True,
+        "timeout": -1,
+        **(served.listing or {}),
+    }
 
 
 def _entry(source: str, hypothesis: Hypothesis, options: Options) -> dict[str, object]:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from rnnserve.api.errors import EngineError, OverloadedError, RnnserveError, UnavailableError
 from rnnserve.api.options import Options
 from rnnserve.api.results import Score, ServerInfo, Translation
+from rnnserve.backends.native.executor import describe_cpu
 from rnnserve.engine.request import Allowance, Budget
 from rnnserve.server.access import ApiKeys
 from rnnserve.server.logs import log, log_fault
@@ -132,6 +133,7 @@ class Service:
         self.models = models
         self.keys = keys
         self.release = package_version("rnnserve")
+        self._cpu = describe_cpu()
         self.calls: set[Call] = set()
         self._observers = observers
         self._budget = Budget(settings.max_memory)
@@ -147,7 +149,7 @@ class Service:
         return call
 
     def info(self) -> ServerInfo:
-        return ServerInfo(self.release, tuple(model.info() for model in self.models))
+        return ServerInfo(self.release, tuple(model.info() for model in self.models), self._cpu)
 
     async def translate(
         self,
@@ -156,11 +158,14 @@ class Service:
         texts: Sequence[str],
         options: Options,
         render: Callable[[list[Translation]], _T],
+        length_ratio: float = 0.0,
     ) -> _T:
         """`render` makes the transport's reply, off the event loop if that is much work."""
         version = self._admit(call, model, len(texts))
         bulk = _bulk(texts, options.prefix)
-        submit = partial(version.translator.submit, texts, options, **call.terms)
+        submit = partial(
+            version.translator.submit, texts, options, length_ratio=length_ratio, **call.terms
+        )
         job = await self._submit_aside(version, bulk, submit) if bulk else submit()
         call.texts = texts
         await self._wait(job)

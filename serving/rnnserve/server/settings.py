@@ -15,9 +15,20 @@ from rnnserve.api.limits import Limits
 from rnnserve.api.options import Options
 
 
+@dataclass(frozen=True)
+class ServedModel:
+    path: Path
+    http_options: Options  # the defaults of OpenNMT-py's route
+    languages: tuple[str, str] | None = None  # in place of the bundle's
+    # From an OpenNMT-py config:
+    listing: Mapping[str, object] | None = None  # what its /models route shows
+    length_ratio: float = 0.0  # max_length_ratio
+    url_root: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    models: Mapping[str, Path]  # by name; the first answers calls that name none
+    models: Mapping[str, ServedModel]  # by name; the first answers calls that name none
     backend: str
     threads: int | None
     limits: Limits
@@ -29,7 +40,8 @@ class ServerSettings:
     port: int
     http_port: int | None
     health_port: int | None
-    http_options: Options
+    url_roots: tuple[str, ...]  # of OpenNMT-py's routes
+    cors_origin: tuple[str, ...]
     max_connection_age: float | None
     drain_delay: float
     drain_timeout: float
@@ -50,6 +62,8 @@ class ServerSettings:
             raise InputError("--tls-cert and --tls-key go together. Give both.")
         if self.tls_client_ca is not None and self.tls_cert is None:
             raise InputError("--tls-client-ca needs TLS. Give --tls-cert and --tls-key too.")
+        if self.cors_origin and self.http_port is None:
+            raise InputError("--cors-origin is for the HTTP routes. Give --http-port too.")
         if len(set(self.fixed_ports.values())) < len(self.fixed_ports):
             raise InputError("--port, --http-port and --health-port must all differ.")
 

@@ -4,16 +4,18 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from rnnserve.api.errors import BundleError, InputError
+from rnnserve.api.bulk import Pace, answer_each, check_is_collection
+from rnnserve.api.errors import BundleError, InputError, at_index, not_a_text
 from rnnserve.api.limits import Limits, too_many_sentences
 from rnnserve.api.options import Options, merge_options
 from rnnserve.api.results import Score, Translation
-from rnnserve.bundle.demo import demo_bundle
+from rnnserve.bundle.cache import demo_bundle
 from rnnserve.bundle.manifest import Decoding
 from rnnserve.bundle.reader import open_bundle
 from rnnserve.engine.engine import Engine
@@ -75,6 +77,15 @@ class Translator:
         future = self.engine.submit(sentences, wait=True)
         return Job(future, partial(_translations, passages)).result()
 
+    def translate_each(
+        self, texts: Iterable[str], options: Options | None = None, **fields: Any
+    ) -> Generator[Translation, None, None]:
+        """As `translate`, for any number of texts. It reads only a few batches ahead."""
+        check_is_collection(texts)
+        translate = partial(self.translate, options=merge_options(options, fields))
+        translate([""])  # wrong options are no text's fault
+        return answer_each(translate, texts, Pace.within(self.limits, self.engine.threads))
+
     def stream(
         self, text: str, options: Options | None = None, **fields: Any
     ) -> Generator[str, None, Translation]:
@@ -118,10 +129,16 @@ class Translator:
         deadline: float | None = None,
         wait: bool = False,
         allowance: Allowance | None = None,
+        length_ratio: float = 0.0,
     ) -> Job[list[Translation]]:
+        """`length_ratio` is OpenNMT-py's max_length_ratio, with these texts as its batch."""
         passages, sentences = self._prepare(
             take_texts(texts, self.limits), options, bool(allowance)
         )
+        if length_ratio > 0 and sentences and options.max_length:
+            tied = max(len(each.source) for each in sentences) * length_ratio + 5
+            most = max(int(min(options.max_length, tied)), options.min_length or 0)
+            sentences = [s._replace(options=replace(s.options, max_length=most)) for s in sentences]
         future = self.engine.submit(sentences, deadline=deadline, wait=wait, allowance=allowance)
         return Job(future, partial(_translations, passages))
 
@@ -163,7 +180,7 @@ class Translator:
             raise InputError(
                 f"there are {len(sources)} sources and {len(targets)} targets. Give one of each."
             )
-        check_bytes([*sources, *targets], self.limits)
+        check_bytes(self.limits, sources, targets)
         pairs = []
         for index, (source, target) in enumerate(zip(sources, targets, strict=True)):
             try:
@@ -187,7 +204,7 @@ class Translator:
         self, texts: list[str], options: Options, is_lean: bool
     ) -> tuple[list[Passage], list[Sentence]]:
         reader, limits = self._reader, self.limits
-        check_bytes([*texts, options.prefix], limits)
+        check_bytes(limits, texts, [options.prefix])
         if self.bundle.manifest.model.score == "none" and (
             options.attention
             or options.alignments
@@ -248,28 +265,30 @@ def _translations(passages: list[Passage], decoded: list[Decoded]) -> list[Trans
 
 
 def _placed(error: InputError, index: int, count: int) -> InputError:
-    return error if count == 1 else InputError(f"text {index + 1}: {error}")
+    return error if count == 1 else at_index(error, index)
 
 
 def take_texts(texts: Iterable[str], limits: Limits) -> list[str]:
     """Reads no further than the limit, however many there are."""
-    if type(texts) is not list and (
-        isinstance(texts, str | bytes) or not isinstance(texts, Iterable)
-    ):
-        raise InputError(f"expected a list of texts, not {type(texts).__name__}. Pass [text].")
+    if type(texts) is not list:
+        check_is_collection(texts)
     taken = list(islice(texts, limits.max_sentences + 1))
     if len(taken) > limits.max_sentences:
         raise too_many_sentences(limits)
     return taken
 
 
-def check_bytes(texts: Iterable[str], limits: Limits) -> None:
+def check_bytes(limits: Limits, *lists: list[str]) -> None:
     """Also refuses what is not valid text, which no tokenizer could take."""
     room = limits.max_bytes
-    for text in texts:
-        if not isinstance(text, str):
-            raise InputError(f"a text must be a str, not {type(text).__name__}.")
-        room -= len(text) if text.isascii() or len(text) > room else _utf8_size(text)
+    for texts in lists:
+        for index, text in enumerate(texts):
+            try:
+                if not isinstance(text, str):
+                    raise not_a_text(text)
+                room -= len(text) if text.isascii() or len(text) > room else _utf8_size(text)
+            except InputError as error:
+                raise _placed(error, index, len(texts)) from None
         if room < 0:
             raise InputError(
                 f"the request is larger than the limit of {limits.max_bytes:,} bytes (max_bytes). "

@@ -76,12 +76,14 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("version", "models")
+    __slots__ = ("version", "models", "cpu")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
+    CPU_FIELD_NUMBER: _ClassVar[int]
     version: str
     models: _containers.RepeatedCompositeFieldContainer[Model]
-    def __init__(self, version: _Optional[str] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ...) -> None: ...
+    cpu: str
+    def __init__(self, version: _Optional[str] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., cpu: _Optional[str] = ...) -> None: ...
 
 class Options(_message.Message):
     __slots__ = ("beam", "n_best", "max_length", "min_length", "length_penalty", "coverage_penalty", "repetition_penalty", "no_repeat_ngram", "temperature", "top_k", "seed", "prefix", "replace_unknown", "alignments", "attention", "document", "markup")
@@ -192,7 +194,7 @@ class PairScore(_message.Message):
     def __init__(self, log_probability: _Optional[float] = ..., tokens: _Optional[_Iterable[str]] = ..., token_log_probabilities: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "summary", "toolkit", "precision", "backend", "threads", "default_beam", "limits", "waiting", "running")
+    __slots__ = ("name", "version", "summary", "toolkit", "precision", "backend", "threads", "default_beam", "limits", "waiting", "running", "source_language", "target_language", "takes_documents", "has_attention")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
@@ -204,6 +206,10 @@ class Model(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_LANGUAGE_FIELD_NUMBER: _ClassVar[int]
+    TARGET_LANGUAGE_FIELD_NUMBER: _ClassVar[int]
+    TAKES_DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
+    HAS_ATTENTION_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     summary: str
@@ -215,7 +221,11 @@ class Model(_message.Message):
     limits: Limits
     waiting: int
     running: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., summary: _Optional[str] = ..., toolkit: _Optional[str] = ..., precision: _Optional[str] = ..., backend: _Optional[str] = ..., threads: _Optional[int] = ..., default_beam: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., waiting: _Optional[int] = ..., running: _Optional[int] = ...) -> None: ...
+    source_language: str
+    target_language: str
+    takes_documents: bool
+    has_attention: bool
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., summary: _Optional[str] = ..., toolkit: _Optional[str] = ..., precision: _Optional[str] = ..., backend: _Optional[str] = ..., threads: _Optional[int] = ..., default_beam: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., waiting: _Optional[int] = ..., running: _Optional[int] = ..., source_language: _Optional[str] = ..., target_language: _Optional[str] = ..., takes_documents: bool = ..., has_attention: bool = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("max_bytes", "max_sentences", "max_source_tokens", "max_output_tokens", "max_beam", "max_queue", "max_batch")

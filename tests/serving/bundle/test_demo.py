@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rnnserve.api.errors import BundleError
-from rnnserve.bundle.demo import demo_bundle
+from rnnserve.bundle.cache import demo_bundle
 from rnnserve.bundle.manifest import MANIFEST, WEIGHT_FILE
 from rnnserve.bundle.reader import open_bundle
 from rnnserve_export import demo as exporter

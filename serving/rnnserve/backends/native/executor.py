@@ -1,8 +1,11 @@
 """The `cpu` back end: the whole step in one native call, over weights that threads share."""
 
 import logging
+import platform
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 from rnnserve.api.errors import BundleError, InputError
 from rnnserve.backends.contract import CPU_TOLERANCE, Arrival, Backend, Candidates, Rows
@@ -81,3 +84,9 @@ def _session_maker(
         shortlist = _kernels.Shortlist(output, lists.common, lists.offsets, lists.targets)
     sizes = capacity.slots, capacity.rows
     return partial(_kernels.Session, encoder, step, head, vs, shortlist, *sizes, inputs, team)
+
+
+def describe_cpu() -> str:
+    listing = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", listing.read_text()) if listing.exists() else None
+    return f"{named[1] if named else platform.machine()}, {_kernels.instruction_set()} kernels"

@@ -1,4 +1,4 @@
-"""The demo bundle, which is exported into the user's cache when it is first needed."""
+"""Bundles that are exported into the user's cache when they are first needed, as the demo is."""
 
 import importlib
 import os
@@ -6,11 +6,10 @@ import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Protocol, cast
 
 import platformdirs
 
@@ -18,42 +17,35 @@ from rnnserve.api.errors import BundleError, UnavailableError
 from rnnserve.bundle.reader import open_bundle
 from rnnserve.bundle.swap import locked
 
-_KEEP_SECONDS = 30 * 24 * 3600  # other versions' demos, which another environment may be using
-
-
-class _Exporter(Protocol):
-    """The module behind the `rnnserve.demo` entry point."""
-
-    def demo_key(self) -> str: ...
-
-    def export_demo(self, destination: Path) -> None: ...
+_KEEP_SECONDS = 30 * 24 * 3600  # other versions' bundles, which another environment may be using
 
 
 def demo_bundle() -> Path:
-    exporter = _exporter()
-    key, failures = exporter.demo_key(), []
-    for cache in _caches():
+    for entry in entry_points(group="rnnserve.demo"):
+        exporter = importlib.import_module(entry.module)
+        return cached_bundle("demo", exporter.demo_key(), exporter.export_demo, "the demo")
+    raise UnavailableError("the demo is not part of this installation. Give a bundle's folder.")
+
+
+def cached_bundle(group: str, key: str, export: Callable[[Path], object], what: str) -> Path:
+    """`group` is a folder for the versions of one model. `key` starts with rnnserve's version."""
+    failures = []
+    for cache in _caches(group):
         try:
             if not _is_whole(cache / key):
-                _export(exporter, cache / key)
+                _export(export, cache / key)
         except (OSError, BundleError) as error:
             failures.append(error)
         else:
             return cache / key
     raise BundleError(
-        f"the demo cannot be cached ({str(failures[0]).rstrip('.')}). "
+        f"{what} cannot be cached ({str(failures[0]).rstrip('.')}). "
         "Set XDG_CACHE_HOME to a writable folder."
     )
 
 
-def _exporter() -> _Exporter:
-    for entry in entry_points(group="rnnserve.demo"):
-        return cast(_Exporter, importlib.import_module(entry.module))
-    raise UnavailableError("the demo is not part of this installation. Give a bundle's folder.")
-
-
-def _caches() -> Iterator[Path]:
-    yield platformdirs.user_cache_path("rnnserve") / "demo"
+def _caches(group: str) -> Iterator[Path]:
+    yield platformdirs.user_cache_path("rnnserve") / group
     # Containers often have no writable home. Anyone may write to the temporary folder, so only
     # a folder of our own is trusted there.
     with suppress(OSError):
@@ -62,7 +54,7 @@ def _caches() -> Iterator[Path]:
         status = private.lstat()
         ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
         if ours and not status.st_mode & 0o022:
-            yield private / "demo"
+            yield private / group
 
 
 def _is_whole(folder: Path) -> bool:
@@ -73,7 +65,7 @@ def _is_whole(folder: Path) -> bool:
     return True
 
 
-def _export(exporter: _Exporter, folder: Path) -> None:
+def _export(export: Callable[[Path], object], folder: Path) -> None:
     cache = folder.parent
     (cache / ".lock").mkdir(parents=True, exist_ok=True)  # the writer locks `cache` itself
     with locked(cache / ".lock", patience=300):
@@ -83,7 +75,7 @@ def _export(exporter: _Exporter, folder: Path) -> None:
             shutil.rmtree(folder)
         else:
             folder.unlink(missing_ok=True)
-        exporter.export_demo(folder)
+        export(folder)
         for other in cache.glob("[0-9]*"):
             if time.time() - other.lstat().st_mtime > _KEEP_SECONDS:
                 shutil.rmtree(other, ignore_errors=True)
