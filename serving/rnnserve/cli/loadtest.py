@@ -69,6 +69,12 @@ Examples:
     "missed. Without one, search for the highest rate that meets it.",
 )
 @click.option("--max-rate", type=_RATE, metavar="R", help="Never sweep or search above this.")
+@click.option(
+    "--target-rate",
+    type=Number(0.001, 1e9),
+    metavar="R",
+    help="After a sweep or a search, give the replicas that this rate needs.",
+)
 @click.option("--verify", is_flag=True, help="Check replies against those of the idle server.")
 @click.option(
     "--workers",

@@ -6,13 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from rnnserve.api.drawing import label, render
-from rnnserve.loadtest.report import Report
+from rnnserve.loadtest.objectives import LatencyObjective, parse_objectives
+from rnnserve.loadtest.report import Report, Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # Okabe and Ito's palette, which readers with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_STYLES = ("solid", "dashed", "dashdot")
 _LATENCY, _TIME = "latency (ms)", "time (s)"
 _MOST_NINES = 8
 _MARKED_POINTS = 40  # a line with more has no dots
@@ -30,17 +32,20 @@ def coloured(reports: Sequence[Report]) -> Iterator[tuple[Report, str]]:
 
 
 def latency_against_throughput(reports: Sequence[Report]) -> str:
-    lines = [
-        _Line(
-            f"{report.label}: {name}",
-            [(run.throughput_per_s, run.latency_ms.figure(name)) for run in report.runs],
-            colour,
-            style,
-        )
-        for report, colour in coloured(reports)
-        for name, style in (("p99", "solid"), ("p50", "dashed"))
-    ]
-    return _chart(lines, "throughput (successful calls/s)", _LATENCY)
+    """An objective's own percentile takes the place of p99."""
+    lines = []
+    for report, colour in coloured(reports):
+        rates = [run.throughput_per_s for run in report.runs]
+        curves = {
+            str(objective).partition("=")[0]: [_measured(run, objective) for run in report.runs]
+            for objective in _latency_objectives([report])
+        } or {"p99": [run.latency_ms.p99 for run in report.runs]}
+        curves.setdefault("p50", [run.latency_ms.p50 for run in report.runs])
+        for (name, values), style in zip(curves.items(), itertools.cycle(_STYLES)):
+            points = list(zip(rates, values, strict=True))
+            lines.append(_Line(f"{report.label}: {name}", points, colour, style))
+    limits = _latency_objectives(reports)
+    return _chart(lines, "throughput (successful calls/s)", _LATENCY, limits=limits)
 
 
 def latency_by_percentile(reports: Sequence[Report]) -> str:
@@ -48,9 +53,21 @@ def latency_by_percentile(reports: Sequence[Report]) -> str:
         _Line(report.label, [(_nines(p), ms) for p, ms in report.percentile_curve], colour)
         for report, colour in coloured(reports)
     ]
+    limits = [each for each in _latency_objectives(reports) if not each.first_token]
     furthest = max((nines for line in lines for nines, _ in line.points), default=0)
     marked = [50, *(100 - 100 / 10**n for n in range(max(1, math.ceil(furthest)) + 1))]
-    return _chart(lines, "percentile", _LATENCY, {_nines(p): f"{p:.10g}" for p in marked})
+    marked += [each.percentile for each in limits if each.percentile < 100]
+    return _chart(lines, "percentile", _LATENCY, {_nines(p): f"{p:.10g}" for p in marked}, limits)
+
+
+def _latency_objectives(reports: Sequence[Report]) -> list[LatencyObjective]:
+    named = dict.fromkeys(verdict.objective for report in reports for verdict in report.objectives)
+    parsed = (objective for name in named for objective in parse_objectives(name))
+    return [objective for objective in parsed if isinstance(objective, LatencyObjective)]
+
+
+def _measured(run: Run, objective: LatencyObjective) -> float | None:
+    return next((v.measured for v in run.objectives if v.objective == str(objective)), None)
 
 
 def latency_over_time(reports: Sequence[Report]) -> str:
@@ -84,7 +101,11 @@ def _nines(percentile: float) -> float:
 
 
 def _chart(
-    lines: Sequence[_Line], across: str, up: str, ticks: dict[float, str] | None = None
+    lines: Sequence[_Line],
+    across: str,
+    up: str,
+    ticks: dict[float, str] | None = None,
+    limits: Sequence[LatencyObjective] = (),
 ) -> str:
     def draw(figure: "Figure") -> None:
         figure.set_size_inches(6.4, 3.2)
@@ -94,6 +115,9 @@ def _chart(
             marker = "." if len(points) <= _MARKED_POINTS else ""
             xs, ys = [x for x, _ in points], [y for _, y in points]
             axes.plot(xs, ys, color=colour, linestyle=style, marker=marker)
+        for limit in limits:
+            axes.axhline(limit.limit_ms, color="#444", linestyle="dotted")
+            axes.update_datalim([(0, limit.limit_ms)], updatex=False)
         if up == _LATENCY and axes.dataLim.y1 > 0:
             low, high = axes.dataLim.minposy, axes.dataLim.y1
             axes.set_yscale("log", subs=(2, 5) if high < 1000 * low else ())
@@ -106,7 +130,7 @@ def _chart(
             axes.set_xticks(list(ticks), ticks.values())
         axes.set_xlim(left=0)
         axes.grid(which="both", color="#e4e4e4")
-        names = [label(line.name, 34) for line in lines]
+        names = [label(line.name, 34) for line in lines] + [f"objective {each}" for each in limits]
         axes.legend(
             axes.lines, names, loc="upper left", bbox_to_anchor=(0, -0.17), ncols=2, frameon=False
         )

@@ -41,6 +41,7 @@ class Flags:
     sweep: bool
     slo: tuple[str, ...]
     max_rate: float | None
+    target_rate: float | None
     verify: bool
     workers: int | None
 
@@ -50,8 +51,11 @@ class Flags:
                 raise InputError(f"{given[0]} and {given[1]} do not go together. Leave one out.")
         if self.speed and not self.trace:
             raise InputError("--speed applies to a trace only. Give --trace, or set --rate.")
-        if self.max_rate and not self._explores:
-            raise InputError("--max-rate applies only to --sweep, or to --slo without a load.")
+        for name in ("max_rate", "target_rate"):
+            if getattr(self, name) and not self._explores:
+                raise InputError(
+                    f"{_flag(name)} applies only to --sweep, or to --slo without a load."
+                )
 
     @property
     def _explores(self) -> bool:
@@ -64,7 +68,10 @@ class Flags:
         objectives = self._objectives()
         step, workload = self._replay(self.trace, seed) if self.trace else self._generated(seed)
         exploration = Exploration(
-            sweep=self.sweep, first_rate=self.rate, max_rate=self.max_rate or MAX_RATE
+            sweep=self.sweep,
+            first_rate=self.rate,
+            max_rate=self.max_rate or MAX_RATE,
+            target_rate=self.target_rate,
         )
         return Plan(
             target=dataclasses.replace(target, stream=self.stream),
@@ -76,6 +83,7 @@ class Flags:
             workers=self.workers or 1,
             label=_valid_unicode(label),
             settings=self._settings(target),
+            describe=target.describe,
         )
 
     def _objectives(self) -> list[Objective]:

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from rnnserve.api.errors import UnavailableError
+from rnnserve.api.errors import RnnserveError, UnavailableError
 from rnnserve.api.options import Options
+from rnnserve.client import Client
 from rnnserve.client.channel import channel_credentials, channel_options, explain
-from rnnserve.client.session import Session
+from rnnserve.client.session import Session, chosen_model
 from rnnserve.loadtest.calls import OK, Caller, Content, Reply, Request
 from rnnserve.rpc.credentials import Connection
 from rnnserve.v1 import translator_pb2 as pb
@@ -38,6 +39,26 @@ class GrpcTarget:
     connection: Connection = field(default_factory=Connection)
     options: Options = field(default_factory=Options)
     stream: bool = False
+
+    def describe(self) -> dict[str, str]:
+        """Empty if the server does not say, which is no reason not to test it."""
+        try:
+            with Client(self.address, self.connection, retries=0) as client:
+                info = client.info(timeout=_PROBE_TIMEOUT)
+        except RnnserveError:
+            return {}
+        model, options = chosen_model(info, self.connection), self.options
+        usual = max(min(model.default_beam, model.limits.max_beam), options.n_best)
+        return {
+            "model": model.name,
+            "version": model.version,
+            "precision": model.precision,
+            "backend": model.backend,
+            "threads": str(model.threads),
+            "beam": "sampling" if options.temperature else str(options.beam or usual),
+            "cpu": info.cpu,
+            "rnnserve": info.version,
+        }
 
     @asynccontextmanager
     async def connect(self, probe: Request) -> AsyncIterator[Caller]:

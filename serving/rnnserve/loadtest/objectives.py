@@ -35,8 +35,8 @@ class LatencyObjective:
         )
 
     def __str__(self) -> str:
-        name = "max" if self.percentile == 100 else f"p{self.percentile:g}"
-        return f"{'ttft.' * self.first_token}{name}={self.limit_ms:g}ms"
+        name = "max" if self.percentile == 100 else f"p{_plain(self.percentile)}"
+        return f"{'ttft.' * self.first_token}{name}={_plain(self.limit_ms)}ms"
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class ErrorObjective:
         )
 
     def __str__(self) -> str:
-        return f"errors={self.percent:g}%"
+        return f"errors={_plain(self.percent)}%"
 
 
 Objective = LatencyObjective | ErrorObjective
@@ -58,6 +58,11 @@ Objective = LatencyObjective | ErrorObjective
 
 def parse_objectives(text: str) -> list[Objective]:
     return [_parse(part) for part in text.split(",")]
+
+
+def _plain(number: float) -> str:
+    """With no exponent, so that it can be read back."""
+    return f"{number:.12f}".rstrip("0").removesuffix(".")
 
 
 def _parse(text: str) -> Objective:

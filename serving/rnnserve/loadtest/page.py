@@ -73,7 +73,7 @@ def to_html(reports: Sequence[Report]) -> str:
 def _details(report: Report, colour: str) -> Iterator[Html]:
     yield _tag("h2", _tag("span", "● ", style=f"color: {colour}"), report.label)
     yield _definitions([*wording.findings(report), *wording.facts(report)])
-    for warning in report.warnings:
+    for warning in wording.warnings(report):
         yield _tag("p", f"Warning: {warning}", class_="warning")
     yield _table(wording.latency_rows(report))
     if report.steps:

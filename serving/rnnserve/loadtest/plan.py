@@ -1,5 +1,6 @@
 """A whole load test: connect, fetch the idle replies, run the steps, and build the report."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -34,6 +35,7 @@ class Exploration:
     sweep: bool  # walk up to saturation; otherwise search for the highest rate that is sustained
     first_rate: float | None = None  # without one, a short closed loop estimates the capacity
     max_rate: float = MAX_RATE
+    target_rate: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,7 @@ class Plan:
     workers: int = 1
     label: str = ""
     settings: dict[str, str] = field(default_factory=dict)  # only for the report to show
+    describe: Callable[[], dict[str, str]] = dict  # asks the server what it is
 
 
 def carry_out(
@@ -56,6 +59,7 @@ def carry_out(
     started = datetime.now().astimezone().isoformat(timespec="seconds")
     answer, steps = None, []
     with Pool(plan.target, plan.workload, plan.workers, stop or threading.Event()) as pool:
+        tested = plan.describe()
         verifier = _verifier(plan, pool) if plan.verify else None
 
         def at_rate(rate: float) -> Run:
@@ -69,6 +73,10 @@ def carry_out(
         if plan.exploration:
             runs = _explore(plan.exploration, plan.step.duration, pool, at_rate)
             answer, shown = search.conclude(runs)
+            answer.repeats = search.repeat_deciding_steps(at_rate, runs, answer)
+            answer.target_rate = plan.exploration.target_rate
+            if answer.target_rate and answer.rate:
+                answer.replicas = math.ceil(round(answer.target_rate / answer.rate, 9))
             steps = sorted(runs, key=lambda run: run.rate or 0)
         else:
             shown = _measure(pool, plan.step, plan.objectives, verifier)
@@ -77,6 +85,7 @@ def carry_out(
         label=plan.label,
         started=started,
         settings=plan.settings,
+        tested=tested,
         answer=answer,
         steps=steps,
     )

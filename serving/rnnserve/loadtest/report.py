@@ -109,11 +109,22 @@ class Run(Struct, kw_only=True):
         return self.meets_objectives and not self.saturated and not self.interrupted
 
 
+class Repeat(Struct, kw_only=True):
+    """A second run of a step that decided the answer."""
+
+    rate: float
+    sustained: bool
+    agrees: bool
+
+
 class Answer(Struct, kw_only=True):
     """The outcome of a sweep or a search."""
 
     rate: float | None  # the highest that was sustained
     limited_by: Literal["server", "client", "max-rate", "interrupt"]
+    repeats: list[Repeat] = []
+    target_rate: float | None = None
+    replicas: int | None = None  # that the target rate needs, with none to spare
 
 
 class Report(Run, kw_only=True):
@@ -123,6 +134,7 @@ class Report(Run, kw_only=True):
     label: str
     started: str  # ISO 8601
     settings: dict[str, str]
+    tested: dict[str, str] = {}  # what the server says of itself
     answer: Answer | None = None
     steps: list[Run] = []  # by rate; empty for a single run
 

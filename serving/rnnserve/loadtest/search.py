@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from rnnserve.loadtest.report import Answer, Run
+from rnnserve.loadtest.report import Answer, Repeat, Run
 
 Measure = Callable[[float], Run]
 
@@ -68,6 +68,21 @@ def conclude(runs: Sequence[Run]) -> tuple[Answer, Run]:
     elif not above:
         answer.limited_by = "max-rate"
     return answer, shown
+
+
+def repeat_deciding_steps(measure: Measure, runs: Sequence[Run], answer: Answer) -> list[Repeat]:
+    """The answer's step, and the failure above it. One noisy step can move the answer far."""
+    above = [run for run in runs if (run.rate or 0) > (answer.rate or 0)]
+    deciding = [run for run in runs if run.rate == answer.rate][:1]
+    deciding += sorted(above, key=lambda run: run.rate or 0)[:1]
+    repeats = []
+    for run in deciding if answer.limited_by != "interrupt" else ():
+        assert run.rate is not None
+        if (again := measure(run.rate)).interrupted:
+            break
+        agrees = again.sustained == run.sustained
+        repeats.append(Repeat(rate=run.rate, sustained=again.sustained, agrees=agrees))
+    return repeats
 
 
 def _rounded(rate: float) -> float:

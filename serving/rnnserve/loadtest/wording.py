@@ -43,6 +43,11 @@ def facts(run: Run) -> Iterator[tuple[str, str]]:
 
 def findings(report: Report) -> Iterator[tuple[str, str]]:
     """What holds for the test as a whole."""
+    if report.tested:
+        yield (
+            "Tested",
+            "; ".join(f"{name} {value}" for name, value in report.tested.items() if value),
+        )
     if checks := [run.verification for run in report.runs if run.verification]:
         checked, wrong = sum(c.checked for c in checks), sum(c.wrong for c in checks)
         if wrong:
@@ -54,8 +59,26 @@ def findings(report: Report) -> Iterator[tuple[str, str]]:
             idle = example.idle if texts else example.idle_scores
             loaded = example.loaded if texts else example.loaded_scores
             yield "Differs", f"{example.source} gave {idle} idle and {loaded} under load"
-    if report.answer:
-        yield "Answer", _answer(report, report.answer.rate) + _LIMITS[report.answer.limited_by]
+    if not (answer := report.answer):
+        return
+    yield "Answer", _answer(report, answer.rate) + _LIMITS[answer.limited_by]
+    if answer.replicas:
+        yield (
+            "Replicas",
+            f"{answer.replicas:,} like this one for {answer.target_rate:,g} calls/s, with even "
+            "balancing and none to spare.",
+        )
+
+
+def warnings(report: Report) -> Iterator[str]:
+    yield from report.warnings
+    for repeat in report.answer.repeats if report.answer else ():
+        if not repeat.agrees:
+            first, then = ("failed", "passed") if repeat.sustained else ("passed", "failed")
+            yield (
+                f"{repeat.rate:,g} calls/s {first}, and then {then} when it was repeated, so the "
+                "answer is not reliable. Raise --duration, or use a quieter machine."
+            )
 
 
 def latency_rows(run: Run) -> Rows:
@@ -140,7 +163,7 @@ def summary(report: Report) -> str:
     blocks = [
         list(_labelled(facts(report))),
         table if len(rows) > 1 else [],
-        [f"warning: {warning}" for warning in report.warnings],
+        [f"warning: {warning}" for warning in warnings(report)],
         list(_labelled(findings(report))),
     ]
     return "\n\n".join("\n".join(map(str.rstrip, block)) for block in blocks if block)

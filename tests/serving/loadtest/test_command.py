@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import json
+import math
 import os
 import pty
 import signal
@@ -18,6 +19,7 @@ import pytest
 from grpc import StatusCode
 
 from rnnserve.cli.main import main
+from tests.serving.live_server import running_server
 from tests.serving.loadtest.scripted_server import scripted_server
 
 
@@ -268,3 +270,21 @@ def test_wrong_flags_get_one_line_before_any_call(loadtest, tmp_path, flags, mes
         result = loadtest(f"{server.address} {flags}")
     assert (result.returncode, result.stderr.count("\n"), server.requests) == (2, 1, [])
     assert message in result.stderr
+
+
+def test_a_report_says_what_was_tested_and_how_many_replicas_a_rate_needs(tiny, rnnserve, tmp_path):
+    with running_server(tiny) as server:
+        flags = "--slo p90=10s --max-rate 20 --duration 0.5 --beam 3 --target-rate 90".split()
+        done = rnnserve("loadtest", server.address, *flags, "--json", tmp_path / "run.json")
+        version = server.wait_for("model_loaded")["version"]
+    report = json.loads((tmp_path / "run.json").read_text())
+    expected = {
+        "version": version,
+        "precision": "fp32",
+        "backend": "cpu",
+        "threads": "1",
+        "beam": "3",
+    }
+    assert expected.items() <= report["tested"].items() and "kernels" in report["tested"]["cpu"]
+    assert report["answer"]["replicas"] == math.ceil(90 / report["answer"]["rate"])
+    assert report["answer"]["repeats"] and version in done.out and "for 90 calls/s" in done.out

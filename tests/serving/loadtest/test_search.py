@@ -2,8 +2,18 @@ import itertools
 
 import pytest
 
-from rnnserve.loadtest.search import conclude, rates_around, rates_from, search, sweep
-from tests.serving.loadtest.made_up_runs import run_of
+from rnnserve.loadtest.charts import latency_against_throughput
+from rnnserve.loadtest.page import to_html
+from rnnserve.loadtest.search import (
+    conclude,
+    rates_around,
+    rates_from,
+    repeat_deciding_steps,
+    search,
+    sweep,
+)
+from rnnserve.loadtest.wording import summary
+from tests.serving.loadtest.made_up_runs import report_of, run_of
 
 
 def server(limit, slo="p99=100ms", **beyond):
@@ -68,3 +78,25 @@ def test_an_interrupted_step_ends_the_search_and_is_not_the_answer():
     )
     answer, _ = conclude(runs)
     assert (len(runs), answer.rate, answer.limited_by) == (3, 20, "interrupt")
+
+
+def test_a_repeat_shows_up_an_answer_that_rests_on_one_noisy_step():
+    steady, calls = server(900), itertools.count()
+
+    def noisy(rate):
+        return run_of([None] * 30, rate) if next(calls) == 2 else steady(rate)
+
+    for measure, agreements in ((steady, [True, True]), (noisy, [True, False])):
+        runs = sweep(measure, rates_from(100), 2000)
+        answer, shown = conclude(runs)
+        answer.repeats = repeat_deciding_steps(measure, runs, answer)
+        assert [repeat.agrees for repeat in answer.repeats] == agreements
+        report = report_of(shown, answer=answer, steps=runs)
+        for text in (summary(report), to_html([report])):
+            assert ("196 calls/s failed, and then passed" in text) == (measure is noisy)
+
+
+def test_the_charts_draw_the_objectives_own_percentile_and_limit():
+    runs = sweep(server(150, "p97.5=80ms"), rates_from(100), 300)
+    chart = latency_against_throughput([report_of(runs[0], steps=runs)])
+    assert "run: p97.5" in chart and "objective p97.5=80ms" in chart and "p99" not in chart
