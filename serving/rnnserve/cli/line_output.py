@@ -1,11 +1,11 @@
-"""Each answer as one line of standard output. Progress and problems go to standard error."""
+"""Each answer as a line of output. Progress and problems go to standard error."""
 
 import os
 import stat
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
 import click
 import msgspec
@@ -28,10 +28,14 @@ def on_one_line(text: str) -> str:
     return text.replace("\n", " ").replace("\r", " ")
 
 
-def text_line(result: Result) -> str:
-    if isinstance(result, Translation):
-        return on_one_line(result.text)
-    return f"{result.log_probability:.6f}" if isinstance(result, Score) else ""
+def text_lines(count: int, result: Result) -> str:
+    """Always so many, so that a line's number tells its source."""
+    if isinstance(result, Score):
+        return f"{result.log_probability:.6f}"
+    texts = (
+        [on_one_line(h.text) for h in result.hypotheses] if isinstance(result, Translation) else []
+    )
+    return "\n".join(texts + [""] * (count - len(texts)))
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,8 @@ class JsonLines:
 
 
 class Report:
-    def __init__(self, render: Callable[[Result], str], source: str) -> None:
+    def __init__(self, render: Callable[[Result], str], source: str, output: BinaryIO) -> None:
+        self._output = output
         self.lines = 0
         self.refused = 0
         self.cut = 0  # translations that reached the length limit
@@ -82,15 +87,15 @@ class Report:
         self._render = render
         self._bar: tqdm[NoReturn] | None = None
         # Where the answers themselves reach the terminal, they are the progress.
-        if sys.stderr.isatty() and not sys.stdout.isatty() and not is_typed(source):
+        if sys.stderr.isatty() and not output.isatty() and not is_typed(source):
             from tqdm import tqdm as bar
 
             self._bar = bar(total=_count_lines(source), unit=" lines", leave=False, smoothing=0.05)
 
     def write(self, text: str) -> None:
         """Always in UTF-8, whatever the locale, and at once."""
-        sys.stdout.buffer.write(text.encode())
-        sys.stdout.buffer.flush()
+        self._output.write(text.encode())
+        self._output.flush()
 
     def add(self, results: Sequence[Result]) -> None:
         self.write("".join([f"{self._render(result)}\n" for result in results]))

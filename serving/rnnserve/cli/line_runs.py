@@ -6,8 +6,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
+from rnnserve.api.bulk import Answer, Item, Pace, answer_all
 from rnnserve.api.errors import InputError
 from rnnserve.api.limits import Limits
 from rnnserve.api.options import Options
@@ -20,9 +21,6 @@ if TYPE_CHECKING:
     from rnnserve.translate.translator import Translator
 
 Pair = tuple[str, str]
-
-Item = TypeVar("Item")
-Answer = TypeVar("Answer")
 
 
 class Run(NamedTuple):
@@ -68,10 +66,7 @@ class Run(NamedTuple):
         blocks: Iterable[Sequence[Item | InputError]],
         answer: Callable[[list[Item]], Sequence[Translation | Score]],
     ) -> None:
-        # Each thread has a batch running and one waiting, as far as the queue has room for that.
-        limits, wanted = self.limits, 2 * self.threads + 2
-        size = min(limits.max_batch, limits.max_sentences, limits.max_queue)
-        calls = min(wanted, limits.max_queue // size)
+        size, calls = Pace.within(self.limits, self.threads)
         name = display_name(self.source)
         batches = answer_in_order(blocks, answer, name=name, batch_size=size, calls=calls)
         with closing(batches):
@@ -122,13 +117,16 @@ def answer_in_order(
     pending = queue.Queue(4 * calls)
     pool = ThreadPoolExecutor(calls, thread_name_prefix="rnnserve-feeder")
 
+    def place(error: InputError, number: int) -> InputError:
+        return at_line(error, name, number)
+
     def feed() -> None:
         number = 1
         try:
             for block in blocks:
                 for start in range(0, len(block), batch_size):
                     batch = block[start : start + batch_size]
-                    pending.put(pool.submit(_answer_all, answer, batch, name, number))
+                    pending.put(pool.submit(answer_all, answer, batch, number, place))
                     number += len(batch)
         except Exception as error:
             pending.put(error)
@@ -148,22 +146,3 @@ def answer_in_order(
 
 def at_line(error: InputError, name: str, number: int) -> InputError:
     return InputError(f"{name}, line {number}: {error}")
-
-
-def _answer_all(
-    answer: Callable[[list[Item]], Sequence[Answer]],
-    batch: Sequence[Item | InputError],
-    name: str,
-    number: int,
-) -> list[Answer | InputError]:
-    """A call is refused as a whole, so a refused batch is halved until the cause stands alone."""
-    items = [item for item in batch if not isinstance(item, InputError)]
-    try:
-        answers = iter(answer(items) if items else ())
-    except InputError as error:
-        if len(batch) == 1:
-            return [at_line(error, name, number)]
-        half = len(batch) // 2
-        first = _answer_all(answer, batch[:half], name, number)
-        return first + _answer_all(answer, batch[half:], name, number + half)
-    return [item if isinstance(item, InputError) else next(answers) for item in batch]

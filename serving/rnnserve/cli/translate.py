@@ -3,9 +3,11 @@
 import dataclasses
 import os
 import signal
+import sys
 import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,12 +15,13 @@ import click
 
 from rnnserve.api.drawing import check_picture_path, draw_attention
 from rnnserve.api.errors import InputError
-from rnnserve.api.limits import Limits
+from rnnserve.api.limits import OWN_LIMITS, Limits
 from rnnserve.api.options import Options
+from rnnserve.api.output import open_output
 from rnnserve.api.text_files import STANDARD_INPUT, check_encoding
 from rnnserve.backends.choice import BACKENDS
 from rnnserve.cli.flags import connection_options, decoding_options
-from rnnserve.cli.line_output import JsonLines, Report, is_typed, text_line
+from rnnserve.cli.line_output import JsonLines, Report, is_typed, text_lines
 from rnnserve.cli.line_runs import Run
 from rnnserve.rpc.credentials import Connection
 
@@ -28,13 +31,10 @@ if TYPE_CHECKING:
 
 _TEXT_FILE = click.Path(exists=True, dir_okay=False, allow_dash=True)
 
-# Nobody shares this process, so only the bundle bounds the source and the beam.
-_OWN_LIMITS = Limits(max_source_tokens=1 << 16, max_beam=256)
-
 _EXAMPLES = """\b
 Examples:
   echo "Good morning." | rnnserve translate
-  rnnserve translate my-bundle --beam 5 < test.de > test.en
+  rnnserve translate my-bundle --beam 5 -i test.de -o test.en
   rnnserve translate --server localhost:50051 --n-best 3 --format jsonl -i test.en
 """
 
@@ -42,12 +42,20 @@ Examples:
 @click.command(epilog=_EXAMPLES)
 @click.argument("bundle", required=False, type=click.Path(path_type=Path))
 @click.option("-i", "--input", "source", type=_TEXT_FILE, default="-", help="Read this file.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, writable=True, allow_dash=True),
+    default="-",
+    help="Write this file.",
+)
 @click.option("--encoding", metavar="NAME", help="Of the input, if not UTF-8, UTF-16 or UTF-32.")
 @click.option(
     "--format",
     "form",
     type=click.Choice(["text", "jsonl"]),
-    help="[default: text, or jsonl if the options ask for more than a text]",
+    help="As text, --n-best N gives N lines for each one.  "
+    "[default: text, or jsonl if the options ask for more than a text]",
 )
 @click.option("--timings", is_flag=True, help="Add queue and compute times to each JSON line.")
 @click.option("--stream", is_flag=True, help="Print words as they become certain.")
@@ -65,6 +73,7 @@ Examples:
 def translate(
     bundle: Path | None,
     source: str,
+    output: str,
     encoding: str | None,
     form: str | None,
     timings: bool,
@@ -90,7 +99,8 @@ def translate(
         check_encoding(encoding)
     if plot is not None:
         check_picture_path(plot)
-    render = JsonLines(options, timings) if as_json else text_line
+    render = JsonLines(options, timings) if as_json else partial(text_lines, options.n_best)
+    _check_apart(output, source, targets)
     if server is None:
         model, limits, threads = _load(bundle, backend, threads, connection)
     elif bundle or backend or threads:
@@ -98,8 +108,12 @@ def translate(
     else:
         model, limits, threads = _connect(server, connection)
 
-    with model, closing(Report(render, source)) as report:
+    with model, ExitStack() as files:
         model.translate([""], options)  # options past a limit are one error, not one for each line
+        sink = (
+            sys.stdout.buffer if output == "-" else files.enter_context(open_output(Path(output)))
+        )
+        report = files.enter_context(closing(Report(render, source, sink)))
         if is_typed(source):
             report.say("Type one sentence a line. Ctrl-D ends.")
         run = Run(model, limits, threads, source, encoding, report)
@@ -143,7 +157,7 @@ def _never_miss_ctrl_c() -> None:
 
 def _wants_json(form: str | None, options: Options, timings: bool, stream: bool) -> bool:
     extras = {
-        "--n-best": options.n_best > 1,
+        "--n-best": options.n_best > 1 and (stream or form != "text"),
         "--alignments": options.alignments,
         "--attention": options.attention,
         "--timings": timings,
@@ -155,6 +169,14 @@ def _wants_json(form: str | None, options: Options, timings: bool, stream: bool)
     if asked and form == "text":
         raise click.UsageError(f"{asked} needs --format jsonl.")
     return asked is not None
+
+
+def _check_apart(output: str, *inputs: str | None) -> None:
+    for name in inputs if output != "-" and os.path.isfile(output) else ():
+        if name and os.path.samestat(
+            os.stat(0 if name == STANDARD_INPUT else name), os.stat(output)
+        ):
+            raise InputError(f"{output} is the input too, and would be lost. Give -o another file.")
 
 
 def _check_scoring(source: str, targets: str, has_decoding_flags: bool) -> None:
@@ -171,15 +193,14 @@ def _load(
 
     if dataclasses.replace(connection, api_key=None) != Connection():
         raise click.UsageError("--model, --timeout and the TLS flags need --server.")
-    translator = Translator(bundle, backend=backend or "auto", threads=threads, limits=_OWN_LIMITS)
+    translator = Translator(bundle, backend=backend or "auto", threads=threads, limits=OWN_LIMITS)
     return translator, translator.limits, translator.engine.threads
 
 
 def _connect(address: str, connection: Connection) -> tuple["Translator | Client", Limits, int]:
     from rnnserve.client import Client
+    from rnnserve.client.session import chosen_model
 
     client = Client(address, connection)
-    models = client.info().models
-    # An unknown name is left for the server to refuse, in its own words.
-    model = next((model for model in models if model.name == connection.model), models[0])
+    model = chosen_model(client.info(), connection)
     return client, model.limits, model.threads

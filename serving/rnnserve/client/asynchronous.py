@@ -1,13 +1,18 @@
 """The client for asyncio."""
 
-from collections.abc import AsyncGenerator, Iterable
-from functools import cached_property
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
+from functools import cached_property, partial
+from itertools import islice, zip_longest
 from typing import Any, Self
 
 import grpc
 from tenacity import AsyncRetrying
 
-from rnnserve.api.options import Options
+from rnnserve.api.bulk import check_is_collection
+from rnnserve.api.errors import InputError, at_index
+from rnnserve.api.options import Options, merge_options
 from rnnserve.api.results import Score, ServerInfo, Translation
 from rnnserve.client.channel import channel_credentials, channel_options
 from rnnserve.client.session import Resumption, Session
@@ -36,6 +41,42 @@ class AsyncClient:
         request = self._session.translate_request(texts, options, fields)
         reply = await self._call(self._stub.Translate, request, timeout)
         return list(map(wire.read_translation, reply.translations))
+
+    async def translate_each(
+        self,
+        texts: Iterable[str] | AsyncIterable[str],
+        options: Options | None = None,
+        *,
+        timeout: float | None = None,
+        **fields: Any,
+    ) -> AsyncGenerator[Translation, None]:
+        translate = partial(self.translate, options=merge_options(options, fields), timeout=timeout)
+        await translate([""])  # wrong options are no text's fault
+        size, calls = self._session.pace(await self.info(timeout=timeout))
+        pending: deque[tuple[list[str], asyncio.Task[list[Translation]]]] = deque()
+        batches, index = _batches(texts, size), 0
+        try:
+            while (new := await anext(batches, None)) or pending:
+                if new:
+                    pending.append((new, asyncio.create_task(translate(new))))
+                    if len(pending) < calls:
+                        continue
+                batch, call = pending.popleft()
+                try:
+                    results = await call
+                except InputError:  # alone, each text is either translated or named
+                    results = []
+                for text, result in zip_longest(batch, results):
+                    try:
+                        result = result or (await translate([text]))[0]
+                    except InputError as error:
+                        raise at_index(error, index) from None
+                    index += 1
+                    yield result
+        finally:
+            for _, call in pending:
+                call.cancel()
+            await asyncio.gather(*(call for _, call in pending), return_exceptions=True)
 
     def stream(
         self,
@@ -100,3 +141,21 @@ class AsyncClient:
                             yield piece
                 finally:
                     call.cancel()
+
+
+async def _batches(
+    texts: Iterable[str] | AsyncIterable[str], size: int
+) -> AsyncIterator[list[str]]:
+    batch: list[str] = []
+    if isinstance(texts, AsyncIterable):
+        async for text in texts:
+            batch.append(text)
+            if len(batch) == size:
+                yield batch
+                batch = []
+        yield batch
+        return
+    check_is_collection(texts)
+    rest = iter(texts)
+    while batch := list(islice(rest, size)):
+        yield batch

@@ -1,12 +1,14 @@
 """The client for code that waits."""
 
 from collections.abc import Generator, Iterable
+from functools import partial
 from typing import Any, Self
 
 import grpc
 from tenacity import Retrying
 
-from rnnserve.api.options import Options
+from rnnserve.api.bulk import answer_each, check_is_collection
+from rnnserve.api.options import Options, merge_options
 from rnnserve.api.results import Score, ServerInfo, Translation
 from rnnserve.client.channel import channel_credentials, channel_options
 from rnnserve.client.session import Resumption, Session
@@ -40,6 +42,20 @@ class Client:
         request = self._session.translate_request(texts, options, fields)
         reply = self._call(self._stub.Translate, request, timeout)
         return list(map(wire.read_translation, reply.translations))
+
+    def translate_each(
+        self,
+        texts: Iterable[str],
+        options: Options | None = None,
+        *,
+        timeout: float | None = None,
+        **fields: Any,
+    ) -> Generator[Translation, None, None]:
+        """As `translate`, for any number of texts. The timeout is that of each batch."""
+        check_is_collection(texts)
+        translate = partial(self.translate, options=merge_options(options, fields), timeout=timeout)
+        translate([""])  # wrong options are no text's fault
+        return answer_each(translate, texts, self._session.pace(self.info(timeout=timeout)))
 
     def stream(
         self,

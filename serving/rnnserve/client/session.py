@@ -16,8 +16,10 @@ from tenacity import (
     wait_random_exponential,
 )
 
-from rnnserve.api.errors import EngineError, InputError, UnavailableError
+from rnnserve.api.bulk import Pace, check_is_collection
+from rnnserve.api.errors import EngineError, InputError, UnavailableError, at_index, not_a_text
 from rnnserve.api.options import Options, merge_options
+from rnnserve.api.results import ModelInfo, ServerInfo
 from rnnserve.client.channel import Failure, check_address, explain
 from rnnserve.rpc import wire
 from rnnserve.rpc.credentials import Connection, check_timeout
@@ -71,7 +73,7 @@ class Session:
         self, texts: Iterable[str], options: Options | None, fields: dict[str, Any]
     ) -> pb.TranslateRequest:
         request = pb.TranslateRequest(model=self.connection.model)
-        _add_texts(request.texts, texts, "texts")
+        _add_texts(request.texts, texts)
         if options is not None or fields:
             request.options.CopyFrom(_options(options, fields))
         return request
@@ -86,9 +88,13 @@ class Session:
 
     def score_request(self, sources: Iterable[str], targets: Iterable[str]) -> pb.ScoreRequest:
         request = pb.ScoreRequest(model=self.connection.model)
-        _add_texts(request.sources, sources, "sources")
-        _add_texts(request.targets, targets, "targets")
+        _add_texts(request.sources, sources)
+        _add_texts(request.targets, targets)
         return request
+
+    def pace(self, info: ServerInfo) -> Pace:
+        model = chosen_model(info, self.connection)
+        return Pace.within(model.limits, model.threads)
 
     def deadline(self, timeout: float | None) -> float:
         check_timeout(timeout)
@@ -129,6 +135,11 @@ class Session:
             raise UnavailableError("this client is closed. Make a new one.")
 
 
+def chosen_model(info: ServerInfo, connection: Connection) -> ModelInfo:
+    """An unknown name is left for the server to refuse, in its own words."""
+    return next((model for model in info.models if model.name == connection.model), info.models[0])
+
+
 def _cause(state: RetryCallState) -> Any:
     return state.outcome and state.outcome.exception()
 
@@ -140,15 +151,15 @@ def _options(options: Options | None, fields: dict[str, Any]) -> pb.Options:
         raise InputError("prefix holds a lone surrogate. Decode it from valid Unicode.") from None
 
 
-def _add_texts(field: Any, texts: Iterable[str], name: str) -> None:
-    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-        raise InputError(f"{name} must be a list of texts, not {type(texts).__name__}.")
-    for number, text in enumerate(texts, 1):
-        if not isinstance(text, str):
-            raise InputError(f"text {number} must be a str, not {type(text).__name__}.")
+def _add_texts(field: Any, texts: Iterable[str]) -> None:
+    check_is_collection(texts)
+    listed = list(texts)
+    for index, text in enumerate(listed):
         try:
-            field.append(text)
+            if isinstance(text, str):
+                field.append(text)
+                continue
+            error = not_a_text(text)
         except ValueError:
-            raise InputError(
-                f"text {number} holds a lone surrogate. Decode it from valid Unicode."
-            ) from None
+            error = InputError("a text holds a lone surrogate. Decode it from valid Unicode.")
+        raise error if len(listed) == 1 else at_index(error, index)

@@ -193,7 +193,7 @@ def test_labels_stay_text_in_a_plot(tmp_path):
     [
         ("--beam 0", "beam must be"),
         ("--encoding klingon", "not a text encoding"),
-        ("--n-best 2 --format text", "--n-best needs --format jsonl"),
+        ("--alignments --format text", "--alignments needs --format jsonl"),
         ("--stream --format jsonl", "--stream prints plain text"),
         ("--score - ", "both be standard input"),
         ("--score - --beam 2", "no decoding option"),
@@ -253,3 +253,39 @@ def test_no_line_is_lost_when_a_blocked_write_is_stopped_and_continued(demo, tmp
                 process.send_signal(cause)
         assert process.wait(60) == 0
     assert len([json.loads(line) for line in output.splitlines()]) == 200
+
+
+def test_n_best_as_plain_lines_into_a_file(french, tmp_path):
+    assert run("--n-best", 3, "--format", "text", "-o", tmp_path / "out") == (0, [], "")
+    found = (tmp_path / "out").read_text(encoding="utf-8").split("\n")[:-1]
+    ranked = [[h.text for h in t.hypotheses] for t in french.translate(LINES, n_best=3)]
+    assert found == [text for texts in ranked for text in (*texts, "", "")[:3]]
+
+
+def test_an_output_file_is_kept_until_there_is_something_to_write(rnnserve, tiny, tmp_path):
+    (kept := tmp_path / "kept").write_text("w3\n")
+    (tmp_path / "link").symlink_to(kept)
+    (tmp_path / "other").write_text("w3\n")
+    assert (
+        "is the input too" in rnnserve("translate", tiny, "-i", kept, "-o", tmp_path / "link").err
+    )
+    assert (
+        rnnserve("translate", tiny, "-i", tmp_path / "other", "-o", kept, "--beam", 999).status == 2
+    )
+    assert kept.read_text() == "w3\n"
+
+
+@pytest.mark.parametrize("place", ["/dev/full", "no/such/folder"])
+def test_an_output_that_cannot_be_written_is_named(place):
+    status, _, error = run("-o", place)
+    assert (
+        status == 1 and error.startswith(f"error: cannot write {place}") and error.count("\n") == 1
+    )
+
+
+def test_markup():
+    given = "I have %d cats.\n00:00:01,000 --> 00:00:04,000\n"
+    assert run("--markup", "placeholders", given=given)[1] == [
+        "J'ai %d chats.",
+        given.split("\n")[1],
+    ]
