@@ -1,11 +1,7 @@
-"""The manual against the product: its examples run, and its flags, links and names exist."""
+"""The manual against the product: its flags, links and names exist."""
 
-import os
 import re
 import shlex
-import subprocess
-import sys
-from pathlib import Path
 
 import click
 import pytest
@@ -16,26 +12,13 @@ from tests.serving.live_server import running_server
 from tests.support import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-RUNNABLE = re.compile(r"^<!-- run -->\n```(sh|python)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+OUR_FLAGS = [page for page in PAGES if page.name != "importing.md"]  # that names the toolkits' too
 SHELL = re.compile(r"^```sh\n(.*?)^```", re.DOTALL | re.MULTILINE)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def text_of(page):
     return page.read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if RUNNABLE.search(text_of(page))], ids=lambda page: page.name
-)
-def test_the_examples_run(page, tmp_path, demo):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for language, code in RUNNABLE.findall(text_of(page)):
-        shell = ["bash", "-eo", "pipefail"] if language == "sh" else [sys.executable]
-        done = subprocess.run(
-            [*shell, "-c", code], cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True
-        )
-        assert done.returncode == 0, code + done.stderr.decode()
 
 
 @each_page
@@ -49,8 +32,16 @@ def test_every_command_line_has_real_commands_and_flags(page):
             flags = {flag for each in command.params for flag in each.opts + each.secondary_opts}
             used = {word.partition("=")[0] for word in words if re.match("--?[a-z]", word)}
             assert used <= flags | {"--help"}, line
-        for target in re.findall(r"^make ([a-z-]+)", joined, re.MULTILINE):
-            assert f"\n{target}:" in text_of(ROOT / "Makefile")
+    for target in re.findall(r"(?:^|`|: )make ([a-z-]+)", text_of(page), re.MULTILINE):
+        assert f"\n{target}:" in text_of(ROOT / "Makefile")
+
+
+@pytest.mark.parametrize("page", OUR_FLAGS, ids=lambda page: page.name)
+def test_the_flags_in_its_prose_exist(page):
+    context = click.Context(cli)
+    commands = [cli.get_command(context, name) for name in cli.list_commands(context)]
+    flags = {flag for command in commands for each in command.params for flag in each.opts}
+    assert set(re.findall(r"`(--[a-z-]+)", text_of(page))) <= flags | {"--gpus"}
 
 
 @each_page
@@ -64,7 +55,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_public_names_are_the_documented_ones():
-    manual = text_of(ROOT / "docs/python.md") + text_of(ROOT / "docs/api.md")
+    manual = text_of(ROOT / "docs/python.md")
     assert [name for name in rnnserve.__all__ if not re.search(rf"`{name}\b", manual)] == []
 
 

@@ -1,7 +1,9 @@
 """Models that a closed spec cannot describe, and a textbook one, each with its own search."""
 
+import json
 import random
 
+import onnx
 import torch
 from torch import nn
 
@@ -150,6 +152,18 @@ class Model:
 def lines(count, seed=0):
     dice = random.Random(seed)
     return [" ".join(dice.choices(TOKENS[3:], k=dice.randint(2, 8))) for _ in range(count)]
+
+
+def save_graphs(model, folder):
+    """Under names that say nothing, as a stranger's might be."""
+    from rnnserve_export.given_graphs.modules import _Modules
+
+    folder.mkdir()
+    with torch.no_grad():
+        graphs, _ = _Modules(model.encoder.eval(), model.step.eval(), START).exported([4, 5, 6, 2])
+    for name, graph in zip(("b.onnx", "a.onnx"), graphs.values(), strict=True):
+        onnx.save(onnx.compose.add_prefix(graph, f"{name}."), folder / name)
+    (folder / "tokens.json").write_text(json.dumps(TOKENS))
 
 
 def export(model, output, tokens=TOKENS, padding=None, **more):

@@ -6,16 +6,15 @@ import pytest
 import torch
 
 from rnnserve import CheckpointError, Client, InputError, Translator
-from rnnserve_export.given_graphs.modules import _Modules
 from tests.export.given_graphs.designs import (
     DESIGNS,
     START,
-    TOKENS,
     MaskedStep,
     Model,
     PaddedEncoder,
     export,
     lines,
+    save_graphs,
 )
 from tests.serving.live_server import running_server
 from tests.support import shared, write_examples
@@ -138,12 +137,7 @@ def test_a_size_that_tracing_made_a_constant_is_found_out(tmp_path):
 @pytest.mark.parametrize("design", ["location", "textbook"])
 def test_ports_are_worked_out_from_examples_and_read_from_the_saved_map(design, rnnserve, tmp_path):
     model, folder = Model(design), tmp_path / "model"
-    folder.mkdir()
-    with torch.no_grad():
-        graphs, _ = _Modules(model.encoder.eval(), model.step.eval(), START).exported([4, 5, 6, 2])
-    for name, graph in zip(("b.onnx", "a.onnx"), graphs.values(), strict=True):
-        onnx.save(onnx.compose.add_prefix(graph, f"{name}."), folder / name)
-    (folder / "tokens.json").write_text(json.dumps(TOKENS))
+    save_graphs(model, folder)
     assert "--examples" in rnnserve("export", folder, "-o", tmp_path / "first").err
     examples = write_examples(tmp_path, [(x, model.translate(x, 1)) for x in lines(30, seed=1)])
     saved = tmp_path / "map.yaml"

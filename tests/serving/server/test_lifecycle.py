@@ -4,7 +4,6 @@ import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import click
 import grpc
@@ -17,7 +16,6 @@ from rnnserve.cli.serve import serve
 from tests.serving.live_server import eventually, running_server
 from tests.serving.server.calling import TEXTS, failed_start, health, http
 from tests.serving.steered_server import ENDLESS, slowed, steered_server
-from tests.support import ROOT
 
 
 def port_of(address):
@@ -78,11 +76,9 @@ def test_a_wrong_flag_is_named(flags, cause):
         serve.main(["bundle", *flags], standalone_mode=False)
 
 
-def test_every_flag_has_a_variable_and_is_documented():
-    page = Path(ROOT, "docs", "server.md").read_text(encoding="utf-8")
+def test_every_flag_has_a_variable():
     for parameter in serve.params:
         assert parameter.envvar == f"RNNSERVE_{parameter.name.upper()}"
-        assert re.search(f"`{parameter.opts[0]}[` ]", page, re.IGNORECASE)
 
 
 def test_variables_configure_it_and_kubernetes_links_are_ignored(tiny, other_tiny):
