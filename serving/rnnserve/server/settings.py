@@ -1,6 +1,6 @@
 """What `rnnserve serve` was asked to do, and the addresses that it listens on.
 
-docs/server.md describes each field as a flag.
+`cli/serve.py` describes each field as a flag.
 """
 
 import errno

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -78,17 +79,18 @@ def compare(
     lowercase: bool,
 ) -> Evaluation:
     logging.getLogger("sacrebleu").setLevel(logging.ERROR)
+    references = list(map(_composed, references))
+    systems = [(str(index), _composed(output.texts)) for index, output in enumerate(outputs)]
     metrics = {
         "BLEU": BLEU(lowercase=lowercase, tokenize=tokenize, references=references),
         "chrF": CHRF(lowercase=lowercase, references=references),
     }
     if len(outputs) == 1:
         columns = [
-            [Metric(m.corpus_score(outputs[0].texts, None).score, None)] for m in metrics.values()
+            [Metric(m.corpus_score(systems[0][1], None).score, None)] for m in metrics.values()
         ]
         signatures = [metric.get_signature() for metric in metrics.values()]
     else:
-        systems = [(str(index), output.texts) for index, output in enumerate(outputs)]
         named, table = PairedTest(systems, metrics, None, "bs", RESAMPLES)()
         signatures = list(named.values())
         columns = [[Metric(float(r.score), r.p_value) for r in table[name]] for name in named]  # type: ignore[union-attr]
@@ -104,3 +106,8 @@ def compare(
         rate = len(sources) / seconds
         results.append(Result(name, precision, backend, threads, size, rate, bleu, chrf, changes))
     return Evaluation(len(sources), dict(zip(metrics, map(str, signatures), strict=True)), results)
+
+
+def _composed(texts: Sequence[str]) -> Sequence[str]:
+    """sacreBLEU takes the two spellings of an accented letter for different ones."""
+    return [unicodedata.normalize("NFC", text) for text in texts]

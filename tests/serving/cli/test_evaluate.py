@@ -1,4 +1,5 @@
 import json
+import unicodedata
 
 import pytest
 import sacrebleu
@@ -16,7 +17,8 @@ def files(demo, tmp_path):
             [t.text for t in translator.translate(sources, beam=b)] for b in (1, 5)
         )
     (tmp_path / "source").write_text("\n".join(sources), encoding="utf-8")
-    (tmp_path / "reference").write_text("\r\n".join([*references, "", ""]), encoding="utf-16")
+    saved = unicodedata.normalize("NFD", "\r\n".join([*references, "", ""]))
+    (tmp_path / "reference").write_text(saved, encoding="utf-16")
     flags = ["--source", tmp_path / "source", "--reference", tmp_path / "reference", "--threads", 1]
     return flags, references, outputs
 
