@@ -130,8 +130,8 @@ def _fitted(step: StepValues, found: Attention) -> Attention | None:
 
     theirs = step.example(step.makers[found.weights].input[0])
     try:
-        query, keys, v = total(found.queries), total(found.keys), found.v
-        v = None if v is None else np.resize(v, keys.shape[1]).astype(np.float32)
+        query, keys = total(found.queries), total(found.keys)
+        v = None if found.v is None else np.resize(found.v, keys.shape[1]).astype(np.float32)
         products = query * keys if v is None else np.tanh(query + keys) * v
         ours = products.reshape(*theirs.shape, -1).sum(-1)
     except (KeyError, ValueError):  # the sizes do not fit, so the suggestion was wrong
