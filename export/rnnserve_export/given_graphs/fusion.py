@@ -133,7 +133,7 @@ def _fitted(step: StepValues, found: Attention) -> Attention | None:
         query, keys = total(found.queries), total(found.keys)
         v = None if found.v is None else np.resize(found.v, keys.shape[1]).astype(np.float32)
         products = query * keys if v is None else np.tanh(query + keys) * v
-        ours = products.reshape(*theirs.shape, -1).sum(-1)
+        ours: Array = products.reshape(*theirs.shape, -1).sum(-1)
     except (KeyError, ValueError):  # the sizes do not fit, so the suggestion was wrong
         return None
     visible = (theirs > theirs.max() - 100).all(1)
