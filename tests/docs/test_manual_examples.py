@@ -31,7 +31,7 @@ FILES = {
 # What the example of export_modules takes for granted.
 MODULES = """
 from tests.export.given_graphs.designs import TOKENS, Model
-model, english, french, sentence = Model("residual", steps=5), TOKENS, TOKENS, "w3 w4 w5 w6"
+model, english, french, sentence = Model("textbook"), TOKENS, TOKENS, "w3 w4 w5 w6"
 encoder, step = model.encoder, model.step
 """
 
@@ -58,7 +58,7 @@ def furnish(folder, demo, examples):
     if "graphs.source" in examples:
         from tests.export.given_graphs import designs
 
-        designs.save_graphs(model := designs.Model("location"), folder / "graphs")
+        designs.save_graphs(model := designs.Model("textbook"), folder / "graphs")
         pairs = [(line, model.translate(line, 1)) for line in designs.lines(30)]
         for file in write_examples(folder, pairs):
             file.rename(file.with_stem("graphs"))
