@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-for module in ("onnxruntime", "msgspec", "sentencepiece", "rnnserve.compiled._kernels"):
+for module in "onnx onnxruntime msgspec charset_normalizer platformdirs sentencepiece".split():
     pytest.importorskip(module)
+pytest.importorskip("rnnserve.compiled._kernels")
 
 BUNDLE = Path(__file__).parents[1] / "fixtures" / "bundles" / "format-1-fp32"
 

@@ -1,12 +1,16 @@
 """The precisions and shapes that a GPU back end runs, and that engines are built for."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
 from rnnserve.backends.contract import CPU_TOLERANCE, Arrival
-from rnnserve.bundle.manifest import Capacity
+
+if TYPE_CHECKING:  # the kernels must load where NumPy and CUDA are the only packages
+    from rnnserve.bundle.manifest import Capacity
 
 GpuPrecision = Literal["fp32", "fp16"]
 

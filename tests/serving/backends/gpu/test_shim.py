@@ -17,6 +17,12 @@ from rnnserve.backends.gpu.device import open_device
 from rnnserve.backends.gpu.self_check import check_kernel
 from tests.serving.backends.gpu.host.driver import HostDriver
 
+BARE = """
+import os, sys, pytest
+os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+sys.modules |= dict.fromkeys("msgspec charset_normalizer click onnx platformdirs yaml".split())
+sys.exit(pytest.main(["--collect-only", "-q", "-pno:cacheprovider", "tests/gpu"]))
+"""
 OVERRUN = """
 import os
 from rnnserve.backends.gpu import device, kernels, stream
@@ -43,6 +49,11 @@ def test_the_gpu_suites_whole_translations_pass_on_the_shim(shim_cache):
     environment = {"RNNSERVE_TEST_SHIM": str(build_shim(shim_cache))}
     tests = ("--confcutdir=tests/gpu", "tests/gpu/test_translations.py")
     assert_all_pass(*run_pytest(*tests, environment=environment))
+
+
+def test_the_gpu_suite_loads_where_rnnserves_other_dependencies_are_missing():
+    done = subprocess.run([sys.executable, "-c", BARE], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and "test_attention_kernel.py" in done.stdout, done.stdout
 
 
 def test_a_read_past_the_end_is_caught(sanitized):
