@@ -63,7 +63,7 @@ def train_recipe():
     for name, (side, some) in (parts | {"train.tgt": (1, sentences[1000:])}).items():
         Path(name).write_text("".join(" ".join(w[side] for w in each) + " .\n" for each in some))
     sentencepiece.SentencePieceTrainer.train(
-        input="train.src,train.tgt", model_prefix="spm", vocab_size=4000
+        input="train.src,train.tgt", model_prefix="spm", model_type="bpe", vocab_size=4000
     )
     pieces = dict.fromkeys(["src_subword_model", "tgt_subword_model"], "spm.model")
     settings = {"hidden_size": 256, "share_vocab": True, "num_workers": 0, "train_steps": 1000}
