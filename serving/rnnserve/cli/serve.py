@@ -16,7 +16,6 @@ from rnnserve.api.errors import InputError
 from rnnserve.api.limits import Limits
 from rnnserve.api.options import merge_options
 from rnnserve.backends.choice import BACKENDS
-from rnnserve.bundle.cache import demo_bundle
 from rnnserve.cli.flags import FILE, Number, silence_grpc
 from rnnserve.server.settings import ServedModel, ServerSettings
 
@@ -150,6 +149,8 @@ def serve(
     RNNSERVE_BUNDLE.
     """
     silence_grpc()
+    from rnnserve.bundle.cache import demo_bundle  # too slow to import for --help
+
     fields = _option_fields(http_options)
     options = merge_options(None, fields)
     models = {name: ServedModel(path, options) for name, path in _bundles(bundle, model).items()}
