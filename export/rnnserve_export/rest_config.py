@@ -155,11 +155,10 @@ def _option_fields(opt: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     if top_k == 1 or (top_k and not temperature):
         yield "beam", 1
     elif top_k:
-        yield from {"beam": None, "temperature": temperature}.items()
-        yield from {
-            "top_k": 0 if top_k == -1 else top_k,
-            "seed": None if seed == -1 else seed,
-        }.items()
+        yield "beam", None
+        yield "temperature", temperature
+        yield "top_k", 0 if top_k == -1 else top_k
+        yield "seed", None if seed == -1 else seed
 
 
 def _side(given: object, root: Path, lost: list[str]) -> SideOverrides:

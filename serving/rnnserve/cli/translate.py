@@ -172,10 +172,10 @@ def _wants_json(form: str | None, options: Options, timings: bool, stream: bool)
 
 
 def _check_apart(output: str, *inputs: str | None) -> None:
-    for name in inputs if output != "-" and os.path.isfile(output) else ():
-        if name and os.path.samestat(
-            os.stat(0 if name == STANDARD_INPUT else name), os.stat(output)
-        ):
+    if output == "-" or not os.path.isfile(output):
+        return
+    for name in filter(None, inputs):
+        if os.path.samestat(os.stat(0 if name == STANDARD_INPUT else name), os.stat(output)):
             raise InputError(f"{output} is the input too, and would be lost. Give -o another file.")
 
 

@@ -72,11 +72,13 @@ def conclude(runs: Sequence[Run]) -> tuple[Answer, Run]:
 
 def repeat_deciding_steps(measure: Measure, runs: Sequence[Run], answer: Answer) -> list[Repeat]:
     """The answer's step, and the failure above it. One noisy step can move the answer far."""
+    if answer.limited_by == "interrupt":
+        return []
     above = [run for run in runs if (run.rate or 0) > (answer.rate or 0)]
     deciding = [run for run in runs if run.rate == answer.rate][:1]
     deciding += sorted(above, key=lambda run: run.rate or 0)[:1]
     repeats = []
-    for run in deciding if answer.limited_by != "interrupt" else ():
+    for run in deciding:
         assert run.rate is not None
         if (again := measure(run.rate)).interrupted:
             break
