@@ -47,6 +47,11 @@ def at_index(error: InputError, index: int) -> InputError:
     return placed
 
 
+def among(error: InputError, index: int, count: int) -> InputError:
+    """A lone text needs no index."""
+    return error if count == 1 else at_index(error, index)
+
+
 def not_a_text(value: object) -> InputError:
     is_missing = value is None or (isinstance(value, float) and math.isnan(value))
     remedy = " Fill in missing values first." if is_missing else ""

@@ -79,6 +79,11 @@ def convert_option(name: str, value: Any, *, from_text: bool = False) -> Any:
 _DEFAULTS = Options()
 
 
+def chosen_beam(options: Options, default: int, most: int) -> int:
+    """`default` is the bundle's beam, and `most` the limit on beams."""
+    return options.beam or max(min(default, most), options.n_best)
+
+
 def merge_options(options: Options | None, fields: Mapping[str, Any]) -> Options:
     """`options` with keyword arguments laid over it."""
     if options is None:

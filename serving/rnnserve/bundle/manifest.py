@@ -156,6 +156,11 @@ def signature_of(manifest: Manifest) -> Signature:
     )
 
 
+def takes_documents(manifest: Manifest) -> bool:
+    """Whether its input is running text."""
+    return manifest.features is None and manifest.lemmatiser is None
+
+
 def languages_of(manifest: Manifest) -> tuple[str, str]:
     """The source's and the target's codes, each empty if the export did not know it."""
     source, target = (

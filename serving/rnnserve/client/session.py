@@ -17,7 +17,7 @@ from tenacity import (
 )
 
 from rnnserve.api.bulk import Pace, check_is_collection
-from rnnserve.api.errors import EngineError, InputError, UnavailableError, at_index, not_a_text
+from rnnserve.api.errors import EngineError, InputError, UnavailableError, among, not_a_text
 from rnnserve.api.options import Options, merge_options
 from rnnserve.api.results import ModelInfo, ServerInfo
 from rnnserve.client.channel import Failure, check_address, explain
@@ -155,11 +155,10 @@ def _add_texts(field: Any, texts: Iterable[str]) -> None:
     check_is_collection(texts)
     listed = list(texts)
     for index, text in enumerate(listed):
+        if not isinstance(text, str):
+            raise among(not_a_text(text), index, len(listed))
         try:
-            if isinstance(text, str):
-                field.append(text)
-                continue
-            error = not_a_text(text)
+            field.append(text)
         except ValueError:
             error = InputError("a text holds a lone surrogate. Decode it from valid Unicode.")
-        raise error if len(listed) == 1 else at_index(error, index)
+            raise among(error, index, len(listed)) from None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rnnserve.api.errors import InputError
 from rnnserve.api.limits import Limits
-from rnnserve.api.options import Options
+from rnnserve.api.options import Options, chosen_beam
 from rnnserve.backends.contract import Floats
 from rnnserve.bundle.manifest import Decoding, SearchRule
 from rnnserve.compiled import _kernels
@@ -84,7 +84,7 @@ def search_settings(
     """Raises InputError if the sentence is past a limit."""
     source, options, forced, _ = sentence
     scoring = bool(forced) and forced[-1] == decoding.end
-    beam = options.beam or max(min(decoding.beam, limits.max_beam), options.n_best)
+    beam = chosen_beam(options, decoding.beam, limits.max_beam)
     _check("the sentence has", len(source), "tokens", limits.max_source_tokens, "Split it")
     _check("the forced target has", len(forced), "tokens", limits.max_output_tokens, "Shorten it")
     _check("max_length is", options.max_length or 0, "tokens", limits.max_output_tokens)

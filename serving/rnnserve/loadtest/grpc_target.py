@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import grpc
 
 from rnnserve.api.errors import RnnserveError, UnavailableError
-from rnnserve.api.options import Options
+from rnnserve.api.options import Options, chosen_beam
 from rnnserve.client import Client
 from rnnserve.client.channel import channel_credentials, channel_options, explain
 from rnnserve.client.session import Session, chosen_model
@@ -48,14 +48,14 @@ class GrpcTarget:
         except RnnserveError:
             return {}
         model, options = chosen_model(info, self.connection), self.options
-        usual = max(min(model.default_beam, model.limits.max_beam), options.n_best)
+        beam = chosen_beam(options, model.default_beam, model.limits.max_beam)
         return {
             "model": model.name,
             "version": model.version,
             "precision": model.precision,
             "backend": model.backend,
             "threads": str(model.threads),
-            "beam": "sampling" if options.temperature else str(options.beam or usual),
+            "beam": "sampling" if options.temperature else str(beam),
             "cpu": info.cpu,
             "rnnserve": info.version,
         }

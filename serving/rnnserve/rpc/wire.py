@@ -39,6 +39,13 @@ def read_options(message: pb.Options) -> Options:
     return Options(**{field.name: value for field, value in message.ListFields()})
 
 
+def write_reply(translations: list[Translation], model_version: str) -> pb.TranslateResponse:
+    reply = pb.TranslateResponse(model_version=model_version)
+    for translation in translations:
+        write_translation(translation, reply.translations.add())
+    return reply
+
+
 def write_translation(translation: Translation, message: pb.Translation) -> None:
     """Fills a message in place, which spares a copy on every call."""
     message.source_tokens = translation.source_tokens

@@ -126,10 +126,7 @@ def translator_methods(routes: Routes) -> dict[str, Handler]:
 
 async def _translate(service: Service, call: Call, request: pb.TranslateRequest) -> bytes:
     def render(translations: list[Translation]) -> bytes:
-        reply = pb.TranslateResponse(model_version=call.version_id)
-        for translation in translations:
-            wire.write_translation(translation, reply.translations.add())
-        return reply.SerializeToString()
+        return wire.write_reply(translations, call.version_id).SerializeToString()
 
     options = _options(request.options)
     return await service.translate(call, request.model, request.texts, options, render)

@@ -46,10 +46,7 @@ class HttpRoutes:
             raise InputError(f"the options are wrong: {cause:.500}.") from None
 
         def render(translations: list[Translation]) -> bytes:
-            reply = pb.TranslateResponse(model_version=call.version_id)
-            for translation in translations:
-                wire.write_translation(translation, reply.translations.add())
-            return _as_json(reply)
+            return _as_json(wire.write_reply(translations, call.version_id))
 
         texts, model = asked.texts or [], asked.model or ""
         return await self._service.translate(call, model, texts, options, render)
@@ -58,10 +55,8 @@ class HttpRoutes:
         return _as_json(wire.write_info(self._service.info()))
 
     async def opennmt_translate(self, call: Call, request: web.Request) -> bytes:
-        items, models = (
-            opennmt_format.read_items(await self._read_body(request)),
-            self._service.models,
-        )
+        items = opennmt_format.read_items(await self._read_body(request))
+        models = self._service.models
         model = models.find(opennmt_format.model_name(items, [each.name for each in models]))
         served = model.served
         options = opennmt_format.read_options(items, served.http_options)

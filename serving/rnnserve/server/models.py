@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rnnserve.api.errors import BundleError, OverloadedError, RnnserveError
 from rnnserve.api.results import ModelInfo
-from rnnserve.bundle.manifest import languages_of
+from rnnserve.bundle.manifest import languages_of, takes_documents
 from rnnserve.bundle.reader import open_bundle
 from rnnserve.engine.search import Load
 from rnnserve.server.logs import log, log_fault
@@ -118,7 +118,7 @@ class Model:
             running=load.running,
             source_language=source,
             target_language=target,
-            takes_documents=not (manifest.features or manifest.lemmatiser),
+            takes_documents=takes_documents(manifest),
             has_attention=manifest.model.score != "none",
         )
 

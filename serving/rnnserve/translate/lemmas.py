@@ -31,7 +31,7 @@ def tag_token(tag: str) -> str:
 class WordReader(Reader):
     def __init__(self, bundle: Bundle, settings: Lemmatiser) -> None:
         super().__init__(bundle)
-        self.settings, self.takes_documents = settings, False
+        self.settings = settings
         self._dictionary = read_json(bundle, DICTIONARY, dict[str, dict[str, str]])
         self._ids = {token: index for index, token in enumerate(self.source.tokens)}
         self._unknown_tag = self._ids.get(tag_token(UNKNOWN))  # None if the network reads no tag

@@ -10,7 +10,7 @@ import msgspec
 from rnnserve.api.errors import BundleError, InputError
 from rnnserve.api.limits import Limits
 from rnnserve.bundle import graph_names as names
-from rnnserve.bundle.manifest import FEATURES, Features, signature_of
+from rnnserve.bundle.manifest import FEATURES, Features, signature_of, takes_documents
 from rnnserve.bundle.reader import Bundle
 from rnnserve.tokenizers.codec import Codec, load_codec
 
@@ -42,7 +42,7 @@ class Reader:
         signature = signature_of(bundle.manifest)
         self.source, self.target = load_codec(bundle, "source"), load_codec(bundle, "target")
         self._features = bundle.manifest.features
-        self.takes_documents = self._features is None
+        self.takes_documents = takes_documents(bundle.manifest)
         self._copies = signature.head == "copy"
         copyable = self.target.tokens if self._copies else ()
         self._target_ids = {token: index for index, token in enumerate(copyable)}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rnnserve.api.bulk import Pace, answer_each, check_is_collection
-from rnnserve.api.errors import BundleError, InputError, at_index, not_a_text
+from rnnserve.api.errors import BundleError, InputError, among, not_a_text
 from rnnserve.api.limits import Limits, too_many_sentences
 from rnnserve.api.options import Options, merge_options
 from rnnserve.api.results import Score, Translation
@@ -186,7 +186,7 @@ class Translator:
             try:
                 pairs.append(self._prepare_pair(source, target))
             except InputError as error:
-                raise _placed(error, index, len(sources)) from None
+                raise among(error, index, len(sources)) from None
 
         def finish(decoded: list[Decoded]) -> list[Score]:
             best = (d.hypotheses[0] for d in decoded)
@@ -230,7 +230,7 @@ class Translator:
             try:
                 passage = kind(reader, text, options, prefix, limits, is_lean, known.get(text))
             except InputError as error:
-                raise _placed(error, len(passages), len(texts)) from None
+                raise among(error, len(passages), len(texts)) from None
             passages.append(passage)
             for segment in passage.segments:
                 sentences.append(segment.sentence)
@@ -264,10 +264,6 @@ def _translations(passages: list[Passage], decoded: list[Decoded]) -> list[Trans
     return [each.translation(list(islice(rest, len(each.segments)))) for each in passages]
 
 
-def _placed(error: InputError, index: int, count: int) -> InputError:
-    return error if count == 1 else at_index(error, index)
-
-
 def take_texts(texts: Iterable[str], limits: Limits) -> list[str]:
     """Reads no further than the limit, however many there are."""
     if type(texts) is not list:
@@ -288,7 +284,7 @@ def check_bytes(limits: Limits, *lists: list[str]) -> None:
                     raise not_a_text(text)
                 room -= len(text) if text.isascii() or len(text) > room else _utf8_size(text)
             except InputError as error:
-                raise _placed(error, index, len(texts)) from None
+                raise among(error, index, len(texts)) from None
         if room < 0:
             raise InputError(
                 f"the request is larger than the limit of {limits.max_bytes:,} bytes (max_bytes). "
